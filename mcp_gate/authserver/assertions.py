@@ -14,8 +14,7 @@ from mcp_gate.authserver.endpoints import Explained
 from mcp_gate.authserver.records import Client, PublishedKeys, digest
 from mcp_gate.authserver.state import State
 from mcp_gate.errors import Reason, Refusal
-from mcp_gate.issuer.keys import KeySet
-from mcp_gate.issuer.signature import MAX_ATTEMPTS
+from mcp_gate.issuer.keys import KeySet, signer
 from mcp_gate.issuer.verdict import CLOCK_SKEW
 from mcp_gate.protocol import tokens
 
@@ -81,5 +80,4 @@ class Assertions:
 
 
 def _signed_by(jwks: Mapping[str, Any], parts: tokens.Unverified) -> bool:
-    keys = KeySet(jwks).named(parts.header.get("kid"))
-    return any(key.signed(parts) for key in keys[:MAX_ATTEMPTS])
+    return signer(KeySet(jwks).named(parts.header.get("kid")), parts) is not None

@@ -1,7 +1,6 @@
 """Other servers' tokens that are kept for users, as the routes' credentials ask for them."""
 
 import contextlib
-import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
@@ -10,7 +9,7 @@ from mcp_gate.authserver.grants import Grants
 from mcp_gate.authserver.records import Grant
 from mcp_gate.authserver.standing import Standing
 from mcp_gate.errors import Reason, Refusal
-from mcp_gate.issuer.token_reply import MARGIN, UpstreamToken
+from mcp_gate.issuer.token_reply import IssuedToken
 from mcp_gate.model import Caller, Secret
 
 
@@ -22,21 +21,21 @@ class Held:
 
     async def provider_token(self, caller: Caller) -> Secret:
         async with self._grant_of(caller) as grant:
-            if _provider_token_ends(grant, within=MARGIN):
+            if grant.provider and grant.provider.is_due:
                 await self.standing.ask_provider(grant)
                 grant = await self.standing.of(grant.id)
-            if grant.provider is None or _provider_token_ends(grant, within=0):
+            if grant.provider is None or grant.provider.is_due:
                 raise Refusal(Reason.not_allowed, "the provider's token cannot be renewed")
             return Secret(grant.provider.access_token)
 
-    async def upstream_token(self, caller: Caller, rejected: str | None) -> UpstreamToken:
+    async def upstream_token(self, caller: Caller, rejected: str | None) -> IssuedToken:
         async with self._grant_of(caller) as grant:
             if grant.route not in self.connections.connectors:
                 raise Refusal(
                     Reason.upstream_credential_rejected, "a reload changed the credential"
                 )
             tokens = await self.connections.tokens(grant.user, grant.route, rejected)
-            return UpstreamToken(Secret(tokens.access_token), tokens.fresh_until)
+            return IssuedToken(Secret(tokens.access_token), tokens.fresh_until)
 
     @contextlib.asynccontextmanager
     async def _grant_of(self, caller: Caller) -> AsyncIterator[Grant]:
@@ -51,8 +50,3 @@ class Held:
             if refusal.reason is Reason.not_allowed:
                 raise Refusal(Reason.token_revoked, refusal.detail) from None
             raise
-
-
-def _provider_token_ends(grant: Grant, within: float) -> bool:
-    expires_at = grant.provider.expires_at if grant.provider else None
-    return expires_at is not None and expires_at <= time.time() + within

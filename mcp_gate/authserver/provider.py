@@ -5,20 +5,19 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlencode
 
-from msgspec.structs import replace
-
 from mcp_gate.authserver.client_metadata import display_name
 from mcp_gate.authserver.entitlements import MACHINE_PREFIX
-from mcp_gate.authserver.records import ProviderTokens, SignIn, User
+from mcp_gate.authserver.records import SignIn, Tokens, User
 from mcp_gate.errors import Reason, Refusal, excerpt
 from mcp_gate.issuer.client import GRANT_IS_OVER, PLAIN_OAUTH, code_in, describe_error, is_mix_up
 from mcp_gate.issuer.http import Reply, unavailable
 from mcp_gate.issuer.issuer import Endpoint, Issuer
 from mcp_gate.issuer.signature import signing_key
+from mcp_gate.issuer.token_reply import error_in, read_token
 from mcp_gate.issuer.verdict import CLOCK_SKEW, caller_from
 from mcp_gate.model import Secret
 from mcp_gate.protocol import tokens
-from mcp_gate.protocol.headers import is_bearer_token, media_type
+from mcp_gate.protocol.headers import media_type
 
 Claims = dict[str, Any]
 
@@ -49,9 +48,7 @@ class ProviderLogin:
         fields = {"redirect_uri": self._callback_url, "state": sign_in.id, "nonce": sign_in.nonce}
         return self._client.authorization_url(endpoint, scopes, sign_in.verifier, fields, extra)
 
-    async def finish(
-        self, sign_in: SignIn, query: Mapping[str, str]
-    ) -> tuple[User, ProviderTokens]:
+    async def finish(self, sign_in: SignIn, query: Mapping[str, str]) -> tuple[User, Tokens]:
         """The user whom the provider sent back to the callback."""
         promised = (await self._metadata()).get("authorization_response_iss_parameter_supported")
         if self._settings.openid and is_mix_up(
@@ -71,8 +68,8 @@ class ProviderLogin:
                 _failed(refusal.detail) if refusal.reason is Reason.not_allowed else refusal
             ) from None
 
-    def can_ask_again(self, held: ProviderTokens) -> bool:
-        lasting = held.expires_at is None and not self._settings.openid
+    def can_ask_again(self, held: Tokens) -> bool:
+        lasting = held.fresh_until is None and not self._settings.openid
         return lasting or held.refresh_token is not None
 
     async def current(self, user: User) -> User:
@@ -80,14 +77,13 @@ class ProviderLogin:
             raise Refusal(Reason.not_allowed, "the user signed in somewhere else than login names")
         return user
 
-    async def renew(self, held: ProviderTokens) -> tuple[ProviderTokens, object]:
+    async def renew(self, held: Tokens) -> tuple[Tokens, object]:
         """Fresh tokens, and the ID token if one came with them."""
         if held.refresh_token is None:
             return held, None
-        new, id_token = await self._redeem("refresh_token", "refresh_token", held.refresh_token, {})
-        return replace(new, refresh_token=new.refresh_token or held.refresh_token), id_token
+        return await self._redeem("refresh_token", "refresh_token", held.refresh_token, {})
 
-    async def describe_again(self, user: User, held: ProviderTokens, id_token: object) -> User:
+    async def describe_again(self, user: User, held: Tokens, id_token: object) -> User:
         """A new ID token replaces all that was known, so that a claim which is gone stays gone."""
         claims = await self._id_claims(id_token) if id_token and self._settings.openid else None
         if claims is None:
@@ -99,24 +95,15 @@ class ProviderLogin:
 
     async def _redeem(
         self, grant_type: str, name: str, secret: str, more: Mapping[str, str]
-    ) -> tuple[ProviderTokens, object]:
+    ) -> tuple[Tokens, object]:
         form = urlencode({"grant_type": grant_type, name: secret, **more})
         url = await self._required("token_endpoint")
         reply = await self._client.post(self._issuer.http, url, form, await self._metadata())
-        fields = reply.fields or {}
-        access, refresh = fields.get("access_token"), fields.get("refresh_token")
-        # GitHub sends errors with status 200.
-        if reply.status != 200 or not (isinstance(access, str) and is_bearer_token(access)):
-            over = fields.get("error") in GRANT_IS_OVER
-            detail = f"the provider answered {describe_error(reply, Secret(secret))}"
-            raise Refusal(Reason.not_allowed if over else Reason.issuer_rejected_gate, detail)
-        lifetime = tokens.number(fields.get("expires_in"))
-        held = ProviderTokens(
-            access_token=access,
-            expires_at=time.time() + lifetime if lifetime else None,
-            refresh_token=refresh if refresh and isinstance(refresh, str) else None,
-        )
-        return held, fields.get("id_token")
+        if (error := error_in(reply)) is not None:
+            reason = Reason.not_allowed if error in GRANT_IS_OVER else Reason.issuer_rejected_gate
+            raise Refusal(reason, f"the provider answered {describe_error(reply, Secret(secret))}")
+        held = Tokens.of(read_token(reply), secret if name == "refresh_token" else None)
+        return held, (reply.fields or {}).get("id_token")
 
     async def _id_claims(self, id_token: object) -> Claims:
         """OpenID Connect Core section 3.1.3.7."""
@@ -141,7 +128,7 @@ class ProviderLogin:
             raise _failed("the ID token has expired")
         return claims
 
-    async def _profile(self, claims: Claims, held: ProviderTokens) -> Claims:
+    async def _profile(self, claims: Claims, held: Tokens) -> Claims:
         """What the provider's API says about the user whom `claims` describe."""
         profile: Claims = {}
         if self._settings.userinfo and (url := await self._issuer.endpoint("userinfo_endpoint")):
@@ -161,10 +148,10 @@ class ProviderLogin:
             profile["groups"] = [entry.get("login") for entry in entries]
         return profile
 
-    async def _entries(self, url: str, held: ProviderTokens) -> list[Claims]:
+    async def _entries(self, url: str, held: Tokens) -> list[Claims]:
         return [e for e in _value(url, await self._get(url, held), list) if isinstance(e, dict)]
 
-    async def _get(self, url: str, held: ProviderTokens) -> Reply:
+    async def _get(self, url: str, held: Tokens) -> Reply:
         bearer = {"Authorization": f"Bearer {held.access_token}"}
         reply = await self._issuer.http.get(url, "profile", bearer)
         # With a refresh token, the token endpoint has just vouched for the user.

@@ -2,9 +2,12 @@
 
 import hashlib
 import hmac
-from typing import Any, Literal
+import time
+from typing import Any, Literal, Self
 
 from msgspec import Struct, field
+
+from mcp_gate.issuer.token_reply import IssuedToken
 
 
 def digest(secret: str) -> str:
@@ -37,10 +40,25 @@ class User(Record, frozen=True, kw_only=True):
         return self.source, self.subject, self.stamp
 
 
-class ProviderTokens(Record, frozen=True, kw_only=True):
+class Tokens(Record, frozen=True, kw_only=True):
+    """A user's tokens at the identity provider, or at an upstream's server."""
+
     access_token: str
-    expires_at: float | None = None
+    fresh_until: float | None = None
     refresh_token: str | None = None
+
+    @classmethod
+    def of(cls, new: IssuedToken, spent: str | None) -> Self:
+        """A refresh token that was `spent` stays, unless a new one came (RFC 6749 section 6)."""
+        return cls(
+            access_token=new.token.reveal(),
+            fresh_until=new.fresh_until,
+            refresh_token=new.refresh_token.reveal() if new.refresh_token else spent,
+        )
+
+    @property
+    def is_due(self) -> bool:
+        return self.fresh_until is not None and self.fresh_until <= time.time()
 
 
 class Client(Record, frozen=True, kw_only=True):
@@ -116,5 +134,5 @@ class Grant(Record, frozen=True, kw_only=True):
     issued_at: float | None = None  # Of its latest tokens. None until the code is redeemed.
     refresh_hash: str | None = None
     spent: tuple[tuple[str, float], ...] = ()  # Recent refresh hashes and when, oldest first.
-    provider: ProviderTokens | None = None
+    provider: Tokens | None = None
     checked_at: float = 0  # When the provider last vouched for the user.

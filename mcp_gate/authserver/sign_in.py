@@ -21,8 +21,8 @@ from mcp_gate.authserver.records import (
     Authorization,
     Code,
     Grant,
-    ProviderTokens,
     SignIn,
+    Tokens,
     User,
     digest,
 )
@@ -148,7 +148,7 @@ class SignIns:
         return redirect(back)
 
     async def _finish(
-        self, sign_in: SignIn, user: User, held: ProviderTokens | None, trail: Trail
+        self, sign_in: SignIn, user: User, held: Tokens | None, trail: Trail
     ) -> web.Response:
         await self.pending.finish(sign_in)
         asked = sign_in.authorization
@@ -176,7 +176,7 @@ class SignIns:
         caller = as_caller(user, asked.client.id)
         return self.entitlements.grantable(caller, asked.route, asked.scopes)
 
-    async def _grant(self, asked: Authorization, user: User, held: ProviderTokens | None) -> str:
+    async def _grant(self, asked: Authorization, user: User, held: Tokens | None) -> str:
         """Stores the grant, and returns the URL that takes its code to the client."""
         scopes, now = self._scopes(asked, user), time.time()
         code = new_handle(self.state.grants.new_id(user.subject))

@@ -12,7 +12,7 @@ from cachetools import TLRUCache
 from mcp_gate.errors import Reason, Refusal
 from mcp_gate.flight import SingleFlight
 from mcp_gate.issuer.budget import FailureBudget
-from mcp_gate.issuer.token_reply import UpstreamToken
+from mcp_gate.issuer.token_reply import IssuedToken
 from mcp_gate.model import Caller, Credential
 from mcp_gate.telemetry import tally
 
@@ -29,7 +29,7 @@ class Issued(NamedTuple):
         return Issued(self.credential, min(self.until, limit))
 
 
-def as_bearer(new: UpstreamToken) -> Issued:
+def as_bearer(new: IssuedToken) -> Issued:
     until = time.time() + UNSTATED_LIFETIME if new.fresh_until is None else new.fresh_until
     return Issued(Credential({"Authorization": f"Bearer {new.token.reveal()}"}), until)
 

@@ -8,7 +8,7 @@ from mcp_gate.credentials.issued import IssuedCache
 from mcp_gate.issuer.http import IssuerHttp
 from mcp_gate.issuer.issuer import Issuer
 from mcp_gate.issuer.signing import SigningKeys
-from mcp_gate.issuer.token_reply import UpstreamToken
+from mcp_gate.issuer.token_reply import IssuedToken
 from mcp_gate.model import Caller, Secret
 
 
@@ -18,7 +18,7 @@ class HeldTokens(Protocol):
     async def provider_token(self, caller: Caller) -> Secret:
         """A live access token from the provider at which the user signed in."""
 
-    async def upstream_token(self, caller: Caller, rejected: str | None) -> UpstreamToken:
+    async def upstream_token(self, caller: Caller, rejected: str | None) -> IssuedToken:
         """A live token of the user's account at the upstream, refreshed if it is `rejected`."""
 
 

@@ -10,7 +10,7 @@ from mcp_gate.credentials.means import Means
 from mcp_gate.errors import Reason, Refusal
 from mcp_gate.issuer.client import OAuthClient, describe_error
 from mcp_gate.issuer.issuer import Issuer
-from mcp_gate.issuer.token_reply import read_token
+from mcp_gate.issuer.token_reply import error_in, read_token
 from mcp_gate.model import Caller, Secret
 
 C = TypeVar("C", bound=TokenRequestConfig)
@@ -36,8 +36,7 @@ class Requested(CachedSource, Generic[C]):
             raise Refusal(Reason.exchange_unusable, "the issuer has no token_endpoint")
         metadata = (issuer.metadata.value if issuer else None) or {}
         reply = await client.post(http, url, form, metadata, "exchange" if subject else "token")
-        error = (reply.fields or {}).get("error")
-        if error or 400 <= reply.status < 500:
+        if (error := error_in(reply)) is not None:
             about_user = error in self.about_the_user and reply.status != 401
             reason = Reason.exchange_refused if about_user else Reason.issuer_rejected_gate
             raise Refusal(reason, f"{url} answered {describe_error(reply, subject)}")

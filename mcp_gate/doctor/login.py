@@ -10,15 +10,14 @@ from urllib.parse import urlencode
 
 import msgspec
 from aiohttp import web as server
-from authlib.common.urls import add_params_to_uri
-from authlib.oauth2.rfc7636 import create_s256_code_challenge
 
+from mcp_gate.config.oauth_client import OAuthClientConfig
 from mcp_gate.doctor.outside import SignIn
 from mcp_gate.doctor.remedies import BUILT_IN
 from mcp_gate.doctor.report import Subject
 from mcp_gate.doctor.web import Page, Web, may_follow
 from mcp_gate.errors import Refusal, excerpt
-from mcp_gate.issuer.client import is_mix_up
+from mcp_gate.issuer.client import OAuthClient, is_mix_up
 from mcp_gate.model import Secret
 from mcp_gate.protocol.headers import JSON, is_bearer_token
 
@@ -79,19 +78,19 @@ class _Flow:
         resource, scope, _ = self._sign_in
         async with _callback(self._login.port, state) as (redirect_uri, answer):
             self._client_id = self._client_id or await self._register(redirect_uri)
-            both = {"client_id": self._client_id, "redirect_uri": redirect_uri}
-            both["resource"] = resource
-            query = both | {"response_type": "code", "state": state}
-            query |= {"scope": scope} if scope else {}
-            query["code_challenge"] = create_s256_code_challenge(verifier)
-            query["code_challenge_method"] = "S256"
-            start = add_params_to_uri(self._endpoint("authorization_endpoint"), query)
-            self._login.open_browser(start)
+            both = {"redirect_uri": redirect_uri, "resource": resource}
+            client = OAuthClient(OAuthClientConfig.model_construct(client_id=self._client_id))
+            endpoint, scopes = self._endpoint("authorization_endpoint"), (scope or "").split()
+            fields = both | {"state": state}
+            self._login.open_browser(
+                client.authorization_url(endpoint, scopes, verifier, fields, {})
+            )
             if not (await asyncio.wait([answer], timeout=PATIENCE))[0]:
                 fix = f"read the provider's page; the client must be allowed {redirect_uri}"
                 raise _Failed(f"the browser did not come back within {PATIENCE:g} s", fix)
         form = both | {"grant_type": "authorization_code", "code_verifier": verifier}
-        page = await self._post("token_endpoint", form | {"code": self._code(answer.result())})
+        form |= {"client_id": self._client_id, "code": self._code(answer.result())}
+        page = await self._post("token_endpoint", form)
         issued = (page.fields.get(name) for name in ("refresh_token", "access_token"))
         self._issued = [token for token in issued if isinstance(token, str)]
         token = page.fields.get("access_token")

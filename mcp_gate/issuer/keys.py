@@ -9,6 +9,8 @@ from mcp_gate.protocol.tokens import Unverified
 
 MAX_KEYS = 200
 MIN_RSA_BITS = 2048
+# A token with no `kid` is tried against each key, and must not buy unbounded work.
+MAX_ATTEMPTS = 8
 
 _RSA = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512")
 # By key type and curve. No symmetric algorithm is here, nor `none`.
@@ -35,7 +37,7 @@ class Key(NamedTuple):
     def signed(self, token: Unverified) -> bool:
         """By PyJWT's algorithms. Its `decode` would parse the token a second time, and slowly."""
         algorithm = token.header.get("alg")
-        if algorithm not in self.algorithms or "crit" in token.header or "b64" in token.header:
+        if algorithm not in self.algorithms or token.has_extensions:
             return False
         return _VERIFIERS[algorithm].verify(token.signed, self.public, token.signature)
 
@@ -48,6 +50,14 @@ class KeySet:
     def named(self, key_id: str | None) -> list[Key]:
         """The keys that a token's `kid` may mean. Either side may leave the id out."""
         return [key for key in self.keys if key_id is None or key.id in (key_id, None)]
+
+
+def signer(keys: list[Key], token: Unverified) -> Key | None:
+    algorithm = token.header.get("alg")
+    for key in [key for key in keys if algorithm in key.algorithms][:MAX_ATTEMPTS]:
+        if key.signed(token):
+            return key
+    return None
 
 
 def _usable_keys(entries: object) -> Iterator[Key]:

@@ -2,25 +2,22 @@
 
 from mcp_gate.errors import Reason, Refusal, one_line
 from mcp_gate.issuer.issuer import Issuer
-from mcp_gate.issuer.keys import ALGORITHMS, Key
+from mcp_gate.issuer.keys import ALGORITHMS, Key, signer
 from mcp_gate.protocol.tokens import Unverified
-
-# A token with no `kid` is tried against each key, and must not buy unbounded work.
-MAX_ATTEMPTS = 8
 
 
 async def signing_key(issuer: Issuer, parts: Unverified) -> Key:
     algorithm, key_id = parts.header.get("alg"), parts.header.get("kid")
     if not isinstance(algorithm, str) or algorithm not in ALGORITHMS:
         raise Refusal(Reason.token_algorithm, f"alg is {one_line(algorithm, 20)}")
-    if not isinstance(key_id, str | None) or "crit" in parts.header or "b64" in parts.header:
+    if not isinstance(key_id, str | None) or parts.has_extensions:
         raise Refusal(Reason.token_malformed, "its header has crit, b64 or a kid that is not text")
 
     keys = await issuer.keys_named(key_id)
-    key = _signer(keys, algorithm, parts)
+    key = signer(keys, parts)
     if key is None and not (key_id and any(known.id == key_id for known in keys)):
         tried, keys = keys, await issuer.search_for_key(key_id)
-        key = _signer([new for new in keys if new not in tried], algorithm, parts)
+        key = signer([new for new in keys if new not in tried], parts)
     if key:
         return key
     if not keys:
@@ -28,10 +25,3 @@ async def signing_key(issuer: Issuer, parts: Unverified) -> Key:
     if not any(algorithm in known.algorithms for known in keys):
         raise Refusal(Reason.token_algorithm, f"alg is {algorithm}, which its key is not for")
     raise Refusal(Reason.token_signature)
-
-
-def _signer(keys: list[Key], algorithm: str, parts: Unverified) -> Key | None:
-    for key in [key for key in keys if algorithm in key.algorithms][:MAX_ATTEMPTS]:
-        if key.signed(parts):
-            return key
-    return None

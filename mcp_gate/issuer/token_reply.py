@@ -1,4 +1,4 @@
-"""Reading a token that a provider has issued for an upstream."""
+"""Reading the reply of a token endpoint (RFC 6749 section 5)."""
 
 import time
 from typing import NamedTuple
@@ -19,13 +19,24 @@ _ACCESS_TOKEN_TYPES = (
 )
 
 
-class UpstreamToken(NamedTuple):
+class IssuedToken(NamedTuple):
     token: Secret
     fresh_until: float | None  # None if the provider stated no expiry.
+    refresh_token: Secret | None = None
 
 
-def read_token(reply: Reply, sent: Secret | None, gate_audiences: frozenset[str]) -> UpstreamToken:
-    """The token in a successful reply (RFC 6749 section 5.1), if an upstream may safely have it.
+def error_in(reply: Reply) -> str | None:
+    """The code of a refusal, which may be empty, or None. GitHub refuses with status 200."""
+    error = (reply.fields or {}).get("error")
+    if not (error or 400 <= reply.status < 500):
+        return None
+    return error if isinstance(error, str) else ""
+
+
+def read_token(
+    reply: Reply, sent: Secret | None = None, gate_audiences: frozenset[str] = frozenset()
+) -> IssuedToken:
+    """The token in a successful reply, if the gate may safely send it on.
 
     `sent` is what the gate traded for it, which must not come back.
     """
@@ -45,17 +56,25 @@ def read_token(reply: Reply, sent: Secret | None, gate_audiences: frozenset[str]
             f"the new token's aud holds {min(replayable)}, which a route accepts, "
             "so the upstream could replay it at the gate"
         )
+    refresh = fields.get("refresh_token")
+    return IssuedToken(
+        Secret(token),
+        _fresh_until(fields.get("expires_in"), claims.get("exp")),
+        Secret(refresh) if isinstance(refresh, str) and 0 < len(refresh) <= MAX_TOKEN else None,
+    )
+
+
+def _fresh_until(expires_in: object, exp: object) -> float | None:
     now = time.time()
-    expires_in = fields.get("expires_in")
     if isinstance(expires_in, str) and expires_in.isdecimal():  # Entra's v1 endpoint quotes it.
         expires_in = float(expires_in)
     lifetimes = [stated] if (stated := tokens.number(expires_in)) else []  # Some say 0 for never.
-    if (expires_at := tokens.number(claims.get("exp"))) is not None:
+    if (expires_at := tokens.number(exp)) is not None:
         lifetimes.append(expires_at - now)
     if not lifetimes:
-        return UpstreamToken(Secret(token), None)
+        return None
     lifetime = min(lifetimes)
-    return UpstreamToken(Secret(token), now + lifetime - min(MARGIN, lifetime / 10))
+    return now + lifetime - min(MARGIN, lifetime / 10)
 
 
 def _unusable(detail: str) -> Refusal:

@@ -21,6 +21,11 @@ class Unverified(msgspec.Struct, frozen=True):
     def __repr__(self) -> str:
         return "Unverified(***)"
 
+    @property
+    def has_extensions(self) -> bool:
+        """The gate understands none (RFC 7515 section 4.1.11, RFC 7797)."""
+        return "crit" in self.header or "b64" in self.header
+
 
 def peek(token: str) -> Unverified | None:
     """None for anything but a signed JWT in compact form: to the gate, all else is opaque."""

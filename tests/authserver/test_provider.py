@@ -181,6 +181,21 @@ async def test_a_flawed_answer_of_the_provider_signs_nobody_in(gate, app, provid
     assert answer_in(declined)["error"] == "access_denied"
 
 
+async def test_only_a_bearer_token_of_the_provider_is_used(gate, app, provider):
+    provider.reply = {"token_type": "DPoP"}
+    page = await Employee(gate, provider).approve(app.request())
+    assert refusal_on(page) == (502, "exchange_unusable") and provider.count("/userinfo") == 0
+
+
+async def test_a_refresh_token_that_the_provider_does_not_replace_is_kept(gate, app, provider):
+    tokens = await app.sign_in(Employee(gate, provider))
+    (kept,), provider.reply = provider.refresh_tokens, {"refresh_token": None}
+    for _ in range(2):
+        provider.refresh_tokens.add(kept)
+        tokens = (await app.refresh(tokens)).json
+    assert [form["refresh_token"] for form in provider.forms("/token")[1:]] == [[kept]] * 2
+
+
 async def test_an_address_counts_only_if_that_address_is_verified(gate, app, provider):
     provider.id_token = {"email": "a@other.example", "email_verified": True}
     for verified in ({"email_verified": False}, {}):

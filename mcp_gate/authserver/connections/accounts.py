@@ -10,8 +10,8 @@ import msgspec
 from msgspec.structs import replace
 
 from mcp_gate.authserver.connections.connector import Connector
-from mcp_gate.authserver.connections.records import Connection, Link, Tokens
-from mcp_gate.authserver.records import Grant, User
+from mcp_gate.authserver.connections.records import Connection, Link
+from mcp_gate.authserver.records import Grant, Tokens, User
 from mcp_gate.authserver.state import State
 from mcp_gate.config.auth_server import AuthServerConfig
 from mcp_gate.config.credentials import UserOAuthConfig
@@ -57,8 +57,7 @@ class Connections:
         if (connection := await self.find(user, route)) is None:
             raise Refusal(Reason.connection_lost, _MISSING)
         held = connection.tokens
-        is_due = held.fresh_until is not None and held.fresh_until <= time.time()
-        if not (is_due or held.access_token == rejected):
+        if not (held.is_due or held.access_token == rejected):
             return held
         key = (self._key(user, route), held)
         return await self._flight.run(key, partial(self._refresh, user, route, held))

@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 from urllib.parse import urlencode
 
-from msgspec.structs import replace
 from pydantic import SecretStr
 
 from mcp_gate.authserver.connections.discovery import Discovery
 from mcp_gate.authserver.connections.reach import Reach, failed
-from mcp_gate.authserver.connections.records import Attempt, Link, Tokens
+from mcp_gate.authserver.connections.records import Attempt, Link
 from mcp_gate.authserver.connections.registrar import Registrar
-from mcp_gate.authserver.records import digest
+from mcp_gate.authserver.records import Tokens, digest
 from mcp_gate.authserver.state import State
 from mcp_gate.config.credential_checks import gate_audiences
 from mcp_gate.config.credentials import UserOAuthConfig
@@ -20,7 +19,7 @@ from mcp_gate.errors import Reason, Refusal, one_line
 from mcp_gate.flight import SingleFlight
 from mcp_gate.issuer.client import GRANT_IS_OVER, OAuthClient, code_in, describe_error, is_mix_up
 from mcp_gate.issuer.http import Reply
-from mcp_gate.issuer.token_reply import MAX_TOKEN, read_token
+from mcp_gate.issuer.token_reply import error_in, read_token
 from mcp_gate.model import Secret
 
 # With another value for any of these, users have agreed to something else and connect again.
@@ -69,8 +68,7 @@ class Connector:
         """Refuses with `connection_lost` if only connecting again can help."""
         if (token := held.refresh_token) is None:
             raise Refusal(Reason.connection_lost, "its token is over, with no refresh token")
-        new = await self._tokens(link, "refresh_token", "refresh_token", token, {})
-        return replace(new, refresh_token=new.refresh_token or token)
+        return await self._tokens(link, "refresh_token", "refresh_token", token, {})
 
     async def revoke(self, link: Link, held: Tokens) -> None:
         """RFC 7009."""
@@ -89,8 +87,7 @@ class Connector:
     ) -> Tokens:
         form = {"grant_type": grant_type, name: secret, "resource": link.server.resource, **more}
         reply = await self._post(link, link.server.token_endpoint, form, "token")
-        fields = reply.fields or {}
-        if (error := fields.get("error")) or 400 <= reply.status < 500:
+        if (error := error_in(reply)) is not None:
             is_over = error in GRANT_IS_OVER
             if link.registration and error in ("invalid_client", "unauthorized_client"):
                 await self.registrar.forget(link.server, link.registration)
@@ -99,13 +96,8 @@ class Connector:
             raise Refusal(
                 Reason.connection_lost if is_over else Reason.issuer_rejected_gate, detail
             )
-        new, refresh = read_token(reply, None, self._gate_audiences), fields.get("refresh_token")
-        is_usable = isinstance(refresh, str) and 0 < len(refresh) <= MAX_TOKEN
-        return Tokens(
-            access_token=new.token.reveal(),
-            fresh_until=new.fresh_until,
-            refresh_token=refresh if is_usable else None,
-        )
+        new = read_token(reply, None, self._gate_audiences)
+        return Tokens.of(new, secret if name == "refresh_token" else None)
 
     async def _post(self, link: Link, url: str, form: Mapping[str, str], purpose: str) -> Reply:
         metadata = {"token_endpoint_auth_methods_supported": list(link.server.auth_methods)}

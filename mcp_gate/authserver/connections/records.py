@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from mcp_gate.authserver.records import Authorization, ProviderTokens, Record, User
+from mcp_gate.authserver.records import Authorization, Record, Tokens, User
 
 AuthMethod = Literal["client_secret_basic", "client_secret_post"]
 
@@ -40,12 +40,6 @@ class Link(Record, frozen=True, kw_only=True):
     registration: Registration | None
 
 
-class Tokens(Record, frozen=True, kw_only=True):
-    access_token: str
-    fresh_until: float | None
-    refresh_token: str | None
-
-
 class Connection(Record, frozen=True, kw_only=True):
     """One user's account at one route's upstream. All of their grants for that route use it."""
 
@@ -60,7 +54,7 @@ class Attempt(Record, frozen=True, kw_only=True):
 
     browser: str
     user: User
-    provider: ProviderTokens | None
+    provider: Tokens | None
     authorization: Authorization
     link: Link
     verifier: str

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from mcp_gate.authserver.connections.accounts import Connections
 from mcp_gate.authserver.connections.reach import failed
 from mcp_gate.authserver.connections.records import Attempt
-from mcp_gate.authserver.records import Authorization, ProviderTokens, User, digest
+from mcp_gate.authserver.records import Authorization, Tokens, User, digest
 from mcp_gate.errors import Reason, Refusal
 from mcp_gate.store.table import Table
 
@@ -24,7 +24,7 @@ class ConnectStep:
     attempts: Table[Attempt]
 
     async def begin(
-        self, browser: str, asked: Authorization, user: User, held: ProviderTokens | None
+        self, browser: str, asked: Authorization, user: User, held: Tokens | None
     ) -> str | None:
         """Where to send the browser, or None if the route needs no account or the user has one."""
         if (connector := self.connections.connectors.get(asked.route)) is None:
