@@ -62,23 +62,22 @@ async def running(reloader: Reloader, audit_descriptor: int) -> AsyncIterator[As
             await parts.configure(new)
 
         await stack.enter_async_context(in_background(reloader.watch(apply)))
+        del config  # Else it would outlive the reload that replaces it.
         yield parts
 
 
 async def _serve(reloader: Reloader, companion: Companion) -> None:
-    config, stop = reloader.config, asyncio.Queue[float]()
+    stop = asyncio.Queue[float]()
     actions: dict[str, Callable[[], None]] = {
         "SIGINT": partial(stop.put_nowait, 0),
-        "SIGTERM": partial(stop.put_nowait, config.shutdown_delay),
+        "SIGTERM": partial(stop.put_nowait, reloader.config.shutdown_delay),
         "SIGHUP": reloader.ask,
     }
     if sys.platform != "win32":
         for name, action in actions.items():
             asyncio.get_running_loop().add_signal_handler(signal.Signals[name], action)
     async with running(reloader, sys.stdout.fileno()) as parts:
-        log.info("mcp-gate is listening on %s", config.listen)
-        for name in config.routes:
-            log.info("  %s", config.describe(name))
+        _announce(parts.config)
         gc.freeze()  # Else each full collection walks all that start-up made, while callers wait.
         gc.set_threshold(10_000)  # Above what the requests in flight hold between them.
         sys.setswitchinterval(0.001)  # The loop waits this long for a thread, at each system call.
@@ -86,6 +85,12 @@ async def _serve(reloader: Reloader, companion: Companion) -> None:
             delay = await stop.get()
             _drain(parts)
             await asyncio.sleep(delay)  # Load balancers need a moment to notice.
+
+
+def _announce(config: Config) -> None:
+    log.info("mcp-gate is listening on %s", config.listen)
+    for name in config.routes:
+        log.info("  %s", config.describe(name))
 
 
 def _drain(parts: Assembly) -> None:

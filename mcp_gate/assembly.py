@@ -187,12 +187,14 @@ async def assembled(config: Config, audit_descriptor: int) -> AsyncIterator[Asse
         if config.auth_server:
             from mcp_gate.authserver.state import open_state
 
-            state = await stack.enter_async_context(open_state(config, listening.recheck_all))
+            lasting = config.model_copy(update={"routes": {}})  # It is held until shutdown.
+            state = await stack.enter_async_context(open_state(lasting, listening.recheck_all))
             await stack.enter_async_context(in_background(state.keep_fresh()))
         shared = Shared(await stack.enter_async_context(Transports()), counters, key)
         assembly = Assembly(config, shared, listening, audit, state, tracer)
         stack.push_async_callback(assembly.aclose)
         await assembly.configure(config)
+        del config  # Else it would outlive the reload that replaces it.
         yield assembly
 
 

@@ -128,8 +128,7 @@ class RouteCompiler:
 
     def _route(self, name: str, config: RouteConfig, policy: Policy) -> Route:
         shared, is_legacy = self._shared, config.transport == "sse"
-        rules = (rule for rules in config.rules.values() for rule in rules.values())
-        is_limited = config.rate_limit or any(rule.rate_limit for rule in rules)
+        is_limited = config.rate_limit or any(s.has_rate_limits for s in policy.rule_sets.values())
         credential = (config.credential, config.target, self._means)
         sessions = LegacySessions if is_legacy else Sessions
         return Route(

@@ -157,7 +157,7 @@ BAD = {
     "routes:\n\twiki: 1": ":2: not valid YAML: a tab",
     "a: {b: ${C}}": "put a value that holds ${...} in quotes",
     "a: &a [*a]": "nested more than",
-    "a: " + "[" * 5000: "nested too deeply",
+    "a: " + "[" * 5000: "nest",
     "a: 1\n---\nb: 2": "another document",
     SMALLEST.replace("https://mcp", "http://mcp"): "public_url: must be https",
     SMALLEST.replace(".com\n", ".com/mcp\n"): "public_url: must have no path",
@@ -271,3 +271,50 @@ def test_any_damage_gives_a_config_or_problems(start, length, inserted):
     except SetupError as error:
         assert error.problems
         assert all(problem.startswith("MCP_GATE_CONFIG_YAML:") for problem in error.problems)
+
+
+def test_equal_rules_are_held_once_and_their_order_counts(read):
+    tables = ["{a*: deny, ab: allow}", "{a*: deny, ab: allow}", "{ab: allow, a*: deny}"]
+    routes = (f"  r{n}: {{upstream: http://r/mcp, tools: {t}}}\n" for n, t in enumerate(tables))
+    first, same, swapped = read(f"{ISSUER}routes:\n{''.join(routes)}").routes.values()
+    assert first.tools is same.tools
+    assert list(swapped.tools) == ["ab", "a*"]
+
+
+@pytest.mark.parametrize("rule", ["", "'${UNSET}'", "dney", "{deny: true, scopes: a}"])
+def test_fault_in_an_anchor_is_named_at_each_use(problems, rule):
+    found = problems(
+        f"x-rules: &rules\n  a: {rule}\nx-unused: ${{UNSET}}\n{ISSUER}routes:\n"
+        "  one: {upstream: http://a/mcp, tools: *rules}\n"
+        "  two: {upstream: http://b/mcp, tools: *rules}\n"
+    )
+    assert [problem.split(": ")[:2] for problem in found] == [
+        ["gate.yaml:2", "routes.one.tools.a"],
+        ["gate.yaml:2", "routes.two.tools.a"],
+    ]
+
+
+def test_anchor_that_is_wrong_in_one_place_is_whole_in_another(problems):
+    (problem,) = problems(
+        f"{ISSUER}routes:\n  one: &one {{upstream: http://a/mcp}}\n"
+        "  two: {upstream: http://b/mcp, allow: *one}\n"
+    )
+    assert "routes.two.allow.upstream: unknown key" in problem
+
+
+def test_preset_does_not_reach_another_issuer_through_an_anchor(read):
+    text = """
+        issuers:
+          a: {provider: keycloak, url: "https://a.example/realms/t", claims: &claims {email: mail}}
+          b: {url: "https://b.example", claims: *claims}
+        routes:
+          wiki: {upstream: "http://wiki/mcp", issuers: b}
+    """
+    issuers = read(text).issuers
+    assert issuers["a"].claims != issuers["b"].claims
+    assert issuers["b"] == read(text.replace("*claims", "{email: mail}")).issuers["b"]
+
+
+def test_aliases_count_towards_the_depth(problems):
+    lines = [f"x-{n}: &a{n} [[[[*a{n - 1}]]]]" for n in range(1, 9)]
+    assert "nested more than" in problems("\n".join(["x-0: &a0 x", *lines]))[0]

@@ -1,14 +1,16 @@
 """Changing the configuration of a running gate."""
 
 import asyncio
+import gc
 import ssl
+import weakref
 
 import pytest
 import trustme
 import yaml
 
 from mcp_gate import reload
-from tests.support.gate import eventually, rpc
+from tests.support.gate import eventually, rpc, tool_call
 from tests.support.issuer import CLIENT
 
 
@@ -116,3 +118,33 @@ async def test_renewed_certificate_is_served(start_gate, tmp_path):
     contexts = []
     await reloaded(gate, lambda: contexts.append(issue()))
     assert await gate.outcome(gate.token(), ssl=contexts[0]) == 200
+
+
+async def test_rules_that_only_changed_places_take_effect(start_gate):
+    gate = await start_gate({"tools": {"admin_*": "allow", "admin_r*": "deny"}})
+    token, call = gate.token(), tool_call("admin_reset")
+    assert await gate.outcome(token, call) == 200
+    swapped = {"admin_r*": "deny", "admin_*": "allow"}
+    await edit(gate, lambda config: config["routes"]["wiki"].update(tools=swapped))
+    assert await gate.outcome(token, call) == (403, "not_allowed")
+
+
+async def test_unchanged_rules_are_not_compiled_again(start_gate):
+    gate = await start_gate({"tools": {"admin_*": "deny"}})
+    before = gate.parts.answering.routes["wiki"].policy.rule_sets["tools"]
+    await edit(gate, lambda config: config["routes"]["wiki"].update(scopes="read"))
+    assert gate.parts.answering.routes["wiki"].policy.rule_sets["tools"] is before
+
+
+async def test_replaced_configuration_is_freed_without_the_collector(start_gate):
+    """What start-up made is frozen, so a cycle in it would never be collected."""
+    gate = await start_gate({"tools": {"only_in_this_test": "deny"}})
+    assert await gate.outcome(gate.token(), tool_call("only_in_this_test")) == (403, "not_allowed")
+    policy = weakref.ref(gate.parts.answering.routes["wiki"].policy)
+    old = [policy, weakref.ref(gate.config), weakref.ref(gate.config.routes["wiki"].tools)]
+    gc.disable()
+    try:
+        await edit(gate, lambda config: config["routes"]["wiki"].pop("tools"))
+        await eventually(lambda: [each() for each in old] == [None, None, None])
+    finally:
+        gc.enable()

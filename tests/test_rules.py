@@ -1,9 +1,13 @@
 """Who may call what."""
 
 import json
+from fnmatch import fnmatchcase
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from mcp_gate.policy.globs import Globs
 from tests.support.gate import rpc, tool_call
 
 DENIED, STEP_UP, INVALID = (
@@ -284,3 +288,24 @@ async def test_no_step_up_for_a_call_that_when_would_deny_anyway(conditional):
     token = conditional.token()
     assert await conditional.outcome(token, tool_call("deploy", env="prod")) == DENIED
     assert await conditional.outcome(token, tool_call("deploy", env="test")) == STEP_UP
+
+
+@settings(derandomize=True, max_examples=1000, deadline=None)
+@given(
+    st.lists(st.text("ab*?[]!-.\n", max_size=5), max_size=8),
+    st.lists(st.text("ab[]*.\n", max_size=5), min_size=8, max_size=8),
+)
+def test_first_match_is_that_of_plain_fnmatch(patterns, names):
+    globs = Globs(patterns)
+    near_misses = [pattern.replace("*", filler) for pattern in patterns for filler in ("", "ab")]
+    for name in (*names, *patterns, *near_misses):
+        matching = (n for n, pattern in enumerate(patterns) if fnmatchcase(name, pattern))
+        assert globs.first_match(name) == next(matching, len(patterns))
+
+
+async def test_equal_rules_keep_the_meaning_of_their_kind(start_gate):
+    rules = {"a?": "deny"}
+    gate = await start_gate({"tools": rules, "resources": rules})
+    assert await gate.outcome(gate.token(), tool_call("ab")) == DENIED
+    assert await gate.outcome(gate.token(), read("ab")) == 200
+    assert await gate.outcome(gate.token(), read("a?")) == DENIED

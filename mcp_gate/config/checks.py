@@ -24,7 +24,7 @@ def cross_check(config: Config) -> Iterator[Problem]:
         )
     if not config.routes:
         yield Problem(("routes",), "needs at least one route, such as  wiki: {upstream: URL}")
-    yield from _section_faults(config, ())
+    yield from _section_faults(config, (), set())
     if config.internal_listen and config.internal_listen.port == config.listen.port:
         yield Problem(("internal_listen",), "needs a port of its own")
     yield from _issuers(config)
@@ -41,13 +41,19 @@ def cross_check(config: Config) -> Iterator[Problem]:
     yield from check_credentials(config)
 
 
-def _section_faults(value: object, path: KeyPath) -> Iterator[Problem]:
+def _section_faults(value: object, path: KeyPath, sound: set[int]) -> list[Problem]:
+    """`sound` holds the identity of each mapping that has passed, since routes share rules."""
+    found: list[Problem] = []
     if isinstance(value, Section):
-        yield from (Problem(path, fault) for fault in value.faults())
-        value = {key: getattr(value, key) for key in value.model_fields_set}
-    if isinstance(value, dict):
+        found += (Problem(path, fault) for fault in value.faults())
+        for key in value.model_fields_set:
+            found += _section_faults(getattr(value, key), (*path, key), sound)
+    elif isinstance(value, dict) and id(value) not in sound:
         for key, inner in value.items():
-            yield from _section_faults(inner, (*path, key))
+            found += _section_faults(inner, (*path, key), sound)
+        if not found:
+            sound.add(id(value))
+    return found
 
 
 def _issuers(config: Config) -> Iterator[Problem]:

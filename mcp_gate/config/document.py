@@ -1,8 +1,16 @@
-"""YAML to plain dicts, lists and strings, remembering the line of each key."""
+"""YAML to dicts, lists and strings, remembering the line of each key.
+
+It is read from libyaml's events, since a tree of nodes would take ten times the memory of the
+result. An alias gives the very object of its anchor, so nobody may change a part in place.
+"""
 
 import re
+from array import array
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from itertools import repeat
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -13,23 +21,63 @@ MAX_VALUES = 1_000_000
 MAX_DEPTH = 32
 
 _STANDARD = "tag:yaml.org,2002:"
-_BRACES_HINT = "; inside { } or [ ], put a value that holds ${...} in quotes"
+_NULLS = frozenset({"", "~", "null", "Null", "NULL"})
 _NO_BREAK_SPACE = re.compile(rb"^[^#\n]*?\xc2\xa0", re.MULTILINE)
 _PASTED = "holds a no-break space; type a plain one there"
-_AFTER_INDENT = re.compile(r"[^ \t\r\n][^\r\n]*")
-_QUOTED = re.compile(r""" ?('[^']*'|"[^"]*")""")
+_STAR_HINT = '; a pattern or value that starts with * needs quotes, as in "*"'
+_BRACES_HINT = "; inside { } or [ ], put a value that holds ${...} in quotes"
+
+
+class _Mapping(dict[str, Any]):
+    __slots__ = ("lines",)
+    lines: "array[int]"  # Of its keys, in their order.
+
+
+class _List(list[Any]):
+    __slots__ = ("lines",)
+    lines: "array[int]"
+
+
+class _Gap(NamedTuple):
+    """In place of a value that could not be read. It is a problem wherever it ends up."""
+
+    message: str
+    line: int | None = None
+
+
+# A bare `allow:` or `scopes:` is a rule that someone meant to write, never "no rule".
+_EMPTY = _Gap("has no value; give it one or remove the key")
 
 
 @dataclass
 class Document:
     data: Any = None
-    lines: dict[KeyPath, int] = field(default_factory=dict)
-    problems: list[Problem] = field(default_factory=list)
+    has_gaps: bool = False
+    bad_keys: list[Problem] = field(default_factory=list)  # They are not in `data`.
+
+    def gaps(self) -> Iterator[Problem]:
+        """The paths at which `data` has no usable value, and why."""
+        for path, _, value in _entries(self.data, ()) if self.has_gaps else ():
+            if isinstance(value, _Gap):
+                yield Problem(path, value.message, value.line)
 
     def line_of(self, path: KeyPath) -> int:
-        while path and path not in self.lines:
+        while path and path not in self._lines:
             path = path[:-1]
-        return self.lines.get(path, 1)
+        return self._lines.get(path, 1)
+
+    @cached_property
+    def _lines(self) -> dict[KeyPath, int]:
+        return {path: line for path, line, _ in _entries(self.data, ())}
+
+
+def _entries(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, int, Any]]:
+    """All that came from the file. A key that was added since comes last, and has no line."""
+    if isinstance(value, _Mapping | _List):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        for (key, item), line in zip(items, value.lines, strict=False):
+            yield (*path, key), line, item
+            yield from _entries(item, (*path, key))
 
 
 class Unreadable(Exception):
@@ -39,124 +87,170 @@ class Unreadable(Exception):
         self.problem = Problem((), message, line)
 
 
-class _Loader(yaml.SafeLoader):
-    """YAML allows a tab wherever a space may be, except in indentation. PyYAML does not."""
-
-    def __init__(self, source: bytes) -> None:
-        super().__init__(source)
-        self._spaced = _AFTER_INDENT.sub(lambda rest: rest[0].replace("\t", " "), self.buffer)
-
-    def peek(self, index: int = 0) -> str:
-        """The scanner decides by this, and copies values from the text as it was."""
-        return self._spaced[self.pointer + index]
-
-
 def read_document(source: bytes, references: References) -> Document:
-    """A value that is None in the result was left empty, or has its problem on record."""
-    reader = _Reader(references)
-    root = _compose(source)
-    reader.document.data = {} if root is None else reader.value(root, (), 0)
-    return reader.document
-
-
-def _compose(source: bytes) -> yaml.Node | None:
-    """PyYAML's own messages quote the source, secrets included, so only the gist is passed on."""
     try:
-        node: yaml.Node | None = yaml.compose(source, Loader=_Loader)
+        return _Reader(source, references).document()
     except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark or error.context_mark
-        line = mark.line + 1 if mark else 1
-        if pasted := _NO_BREAK_SPACE.search(source):
-            line = source.count(b"\n", 0, pasted.end()) + 1
-            raise Unreadable(line, _PASTED) from None
-        gist = _QUOTED.sub(_punctuation_only, error.problem or "")
-        if "alias" in f"{error.context} {gist}":
-            gist += '; a pattern or value that starts with * needs quotes, as in "*"'
-        elif "\\t" in gist:
-            gist = "a tab; YAML is indented with spaces"
-        elif error.context_mark and error.context_mark.line + 1 != line:
-            gist += f", in what begins on line {error.context_mark.line + 1}"
-        hint = _BRACES_HINT if gist.endswith("got '{'") else ""
-        raise Unreadable(line, f"not valid YAML: {gist}{hint}") from None
+        raise _not_yaml(source, error) from None
     except yaml.reader.ReaderError as error:
         line = source.count(b"\n", 0, error.position) + 1
         raise Unreadable(line, "holds a character that is not UTF-8 text; save as UTF-8") from None
-    except RecursionError:
-        raise Unreadable(1, "nested too deeply") from None
-    except (ValueError, OverflowError):
-        raise Unreadable(1, "not valid YAML: an escape or directive is out of range") from None
-    return node
+    except UnicodeError:
+        raise Unreadable(1, "not valid YAML: an escape in a tag is out of range") from None
 
 
-def _punctuation_only(quoted: re.Match[str]) -> str:
-    return quoted[0] if re.fullmatch(r"\W|\\t|<[a-z ]+>", quoted[1][1:-1]) else ""
+def _not_yaml(source: bytes, error: yaml.MarkedYAMLError) -> Unreadable:
+    """libyaml's wording is fixed, and nothing of the source is added: it may hold secrets."""
+    if pasted := _NO_BREAK_SPACE.search(source):
+        return Unreadable(source.count(b"\n", 0, pasted.end()) + 1, _PASTED)
+    mark, gist = error.problem_mark, error.problem or ""
+    text = source.decode("utf-16" if source[:1] in b"\xfe\xff" else "utf-8-sig", "replace")
+    line, index = (mark.line + 1, mark.index) if mark else (1, 0)
+    if "alias" in f"{error.context} {gist}":
+        gist += _STAR_HINT
+    elif text.startswith("\t", index):
+        gist = "a tab; YAML is indented with spaces, and so is what follows a dash"
+    elif text.startswith("${", index - 1):
+        gist += _BRACES_HINT
+    elif error.context_mark and error.context_mark.line + 1 != line:
+        gist += f", in what begins on line {error.context_mark.line + 1}"
+    return Unreadable(line, f"not valid YAML: {gist}")
+
+
+class _Anchor(NamedTuple):
+    value: Any
+    size: int
+    height: int
+
+
+# Until its value is complete, so that an alias inside it counts as endless.
+_OPEN = _Anchor(None, 0, MAX_DEPTH + 1)
 
 
 class _Reader:
-    def __init__(self, references: References) -> None:
-        self.document = Document()
+    def __init__(self, source: bytes, references: References) -> None:
+        self._events: Iterator[Any] = yaml.parse(source, yaml.CBaseLoader)
         self._references = references
-        self._budget = MAX_VALUES
+        self._document = Document({})
+        self._anchors: dict[str, _Anchor] = {}
+        self._texts: dict[str, str] = {}  # One object for each, however often it is written.
+        self._size = self._deepest = 0
 
-    def value(self, node: yaml.Node, path: KeyPath, depth: int) -> Any:
-        self._spend(node, depth)
-        if not node.tag.startswith(_STANDARD):
-            self._report(path, node, "a value that starts with ! needs quotes")
-            return None
-        if isinstance(node, yaml.MappingNode):
-            mapping = {}
-            for key, (key_node, value_node) in self._pairs(node, path, depth).items():
-                # As in Compose files, top-level x- keys are only a place to define anchors.
-                if path or not key.startswith("x-"):
-                    self.document.lines[(*path, key)] = key_node.start_mark.line + 1
-                    mapping[key] = self.value(value_node, (*path, key), depth + 1)
-            return mapping
-        if isinstance(node, yaml.SequenceNode):
-            for index, item in enumerate(node.value):
-                self.document.lines[(*path, index)] = item.start_mark.line + 1
-            return [self.value(item, (*path, i), depth + 1) for i, item in enumerate(node.value)]
-        return None if node.tag == f"{_STANDARD}null" else self._text(node, path)
+    def document(self) -> Document:
+        roots = (event for event in self._events if isinstance(event, yaml.NodeEvent))
+        if root := next(roots, None):
+            self._document.data = self._value(root, ())
+        if more := next(roots, None):
+            raise Unreadable(_line(more), "holds another document; a configuration is one")
+        return self._document
 
-    def _text(self, node: yaml.Node, path: KeyPath) -> str | None:
+    def _value(self, event: Any, path: KeyPath, *, is_key: bool = False) -> Any:
+        name, depth = event.anchor, len(path)
+        if isinstance(event, yaml.AliasEvent):
+            if name not in self._anchors:
+                raise Unreadable(_line(event), f"not valid YAML: found undefined alias{_STAR_HINT}")
+            value, size, height = self._anchors[name]
+            self._spend(event, size, depth + height)
+            return value
+        if name is None:
+            return self._content(event, path, is_key)
+        if name in self._anchors:
+            raise Unreadable(_line(event), "not valid YAML: an earlier anchor has the same name")
+        self._anchors[name] = _OPEN
+        size, deepest, self._deepest = self._size, self._deepest, depth
+        value = self._content(event, path, is_key)
+        self._anchors[name] = _Anchor(value, self._size - size, self._deepest - depth)
+        self._deepest = max(deepest, self._deepest)
+        return value
+
+    def _content(self, event: Any, path: KeyPath, is_key: bool) -> Any:
+        self._spend(event, 1, len(path))
+        value: Any
+        if isinstance(event, yaml.ScalarEvent):
+            value = self._text(event) if is_key or not _is_null(event) else _EMPTY
+        elif isinstance(event, yaml.MappingStartEvent):
+            value = self._mapping(path)
+        else:
+            value = self._list(path)
+        if event.tag not in (None, "!") and not event.tag.startswith(_STANDARD):
+            value = _Gap("a value that starts with ! needs quotes", _line(event))
+        if isinstance(value, _Gap):
+            self._document.has_gaps = True
+        return value
+
+    def _text(self, event: Any) -> str | _Gap:
         try:
-            return self._references.expand(node.value)
+            text = self._references.expand(event.value)
         except ValueError as error:
-            self._report(path, node, str(error))
-            return None
+            return _Gap(str(error), _line(event))
+        return self._texts.setdefault(text, text)
 
-    def _pairs(
-        self, node: yaml.MappingNode, path: KeyPath, depth: int
-    ) -> dict[str, tuple[yaml.Node, yaml.Node]]:
-        """A mapping's entries in the order written, with merged ones where their `<<` stands."""
-        pairs: dict[str, tuple[yaml.Node, yaml.Node]] = {}
+    def _list(self, path: KeyPath) -> _List:
+        items, lines = _List(), []
+        while not isinstance(event := next(self._events), yaml.SequenceEndEvent):
+            items.append(self._value(event, (*path, len(items))))
+            lines.append(_line(event))
+        items.lines = array("I", lines)
+        return items
+
+    def _mapping(self, path: KeyPath) -> _Mapping:
+        """Its entries in the order written, with merged ones where their `<<` stands."""
+        mapping = _Mapping()
+        lines: dict[str, int] = {}
+        for key, value, line, is_own in self._pairs(path):
+            # As in Compose files, top-level x- keys are only a place to define anchors.
+            if (is_own or key not in mapping) and (path or not key.startswith("x-")):
+                mapping[key], lines[key] = value, line
+        mapping.lines = array("I", lines.values())
+        return mapping
+
+    def _pairs(self, path: KeyPath) -> Iterator[tuple[str, Any, int, bool]]:
         own: dict[str, int] = {}
-        for key, value in node.value:
-            self._spend(key, depth)
-            if key.tag == f"{_STANDARD}merge":
-                for base in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                    if not isinstance(base, yaml.MappingNode):
-                        self._report(path, key, "<< merges only mappings")
-                        continue
-                    for name, pair in self._pairs(base, path, depth + 1).items():
-                        pairs.setdefault(name, pair)
-            elif not isinstance(key, yaml.ScalarNode):
-                self._report(path, key, "a key must be plain text")
-            elif key.value.startswith("\xa0"):
-                raise Unreadable(key.start_mark.line + 1, _PASTED)
-            elif (text := self._text(key, (*path, key.value))) in own:
-                self._report((*path, text), key, f"repeats the key on line {own[text]}")
-            elif text is not None:
-                own[text] = key.start_mark.line + 1
-                pairs[text] = key, value
-        return pairs
+        while not isinstance(event := next(self._events), yaml.MappingEndEvent):
+            key, line = self._value(event, path, is_key=True), _line(event)
+            at = (*path, key if isinstance(key, str) else getattr(event, "value", "?"))
+            value = self._value(next(self._events), at)
+            if isinstance(key, _Gap):
+                self._report(at, key.message, line)
+            elif not isinstance(key, str):
+                self._report(path, "a key must be plain text", line)
+            elif key.startswith("\xa0"):
+                raise Unreadable(line, _PASTED)
+            elif _is_merge(event):
+                for base in value if isinstance(value, _List) else [value]:
+                    if isinstance(base, _Mapping):
+                        yield from zip(base, base.values(), base.lines, repeat(False))
+                    else:
+                        self._report(path, "<< merges only mappings", line)
+            elif key in own:
+                self._report(at, f"repeats the key on line {own[key]}", line)
+            else:
+                own[key] = line
+                yield key, value, line, True
 
-    def _spend(self, node: yaml.Node, depth: int) -> None:
+    def _report(self, path: KeyPath, message: str, line: int) -> None:
+        self._document.bad_keys.append(Problem(path, message, line))
+
+    def _spend(self, event: Any, size: int, depth: int) -> None:
         """Aliases can make a small file endless."""
-        self._budget -= 1
+        self._size += size
+        if depth > self._deepest:
+            self._deepest = depth
         if depth > MAX_DEPTH:
-            raise Unreadable(node.start_mark.line + 1, f"nested more than {MAX_DEPTH} levels deep")
-        if self._budget < 0:
-            raise Unreadable(node.start_mark.line + 1, f"expands to over {MAX_VALUES:,} values")
+            raise Unreadable(_line(event), f"nested more than {MAX_DEPTH} levels deep")
+        if self._size > MAX_VALUES:
+            raise Unreadable(_line(event), f"expands to over {MAX_VALUES:,} values")
 
-    def _report(self, path: KeyPath, node: yaml.Node, message: str) -> None:
-        self.document.problems.append(Problem(path, message, node.start_mark.line + 1))
+
+def _line(event: Any) -> int:
+    return int(event.start_mark.line) + 1
+
+
+def _is_null(event: Any) -> bool:
+    return event.value in _NULLS if event.implicit[0] else event.tag == f"{_STANDARD}null"
+
+
+def _is_merge(event: Any) -> bool:
+    if not isinstance(event, yaml.ScalarEvent):
+        return False
+    return event.value == "<<" if event.implicit[0] else event.tag == f"{_STANDARD}merge"

@@ -42,7 +42,7 @@ class Section(BaseModel):
     @classmethod
     def _note_valid_keys(cls, data: Any, info: ValidationInfo) -> Any:
         """Lets the loader suggest the nearest key, whichever section a mapping turns out to be."""
-        if info.context:
+        if info.context and isinstance(data, dict) and data.keys() - cls.model_fields.keys():
             info.context["valid_keys"][id(data)] = list(cls.model_fields)
         return data
 

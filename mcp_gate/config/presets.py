@@ -4,6 +4,7 @@ Keys that the operator writes take precedence. docs/providers.md names the sourc
 """
 
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -168,4 +169,5 @@ def fill_in(settings: dict[str, Any], defaults: dict[str, Any]) -> None:
         if not isinstance(default, dict):
             settings.setdefault(key, default)
         elif isinstance(settings.setdefault(key, {}), dict):
+            settings[key] = copy(settings[key])  # Another issuer may have the same anchor.
             fill_in(settings[key], default)

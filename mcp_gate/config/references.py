@@ -24,6 +24,8 @@ class References:
 
     def expand(self, text: str) -> str:
         """Raises ValueError with every reference in `text` that cannot be expanded."""
+        if "${" not in text:
+            return text
         faults: list[str] = []
 
         def replace(reference: re.Match[str]) -> str:

@@ -1,10 +1,11 @@
 """An entry under `routes`."""
 
+import functools
 import itertools
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, ByteSize, Field
 
@@ -47,6 +48,11 @@ def _forwardable(name: str) -> str:
     return name.lower()
 
 
+def _shared_default(section: type[Section]) -> Any:
+    """One for all routes, made when it is first needed."""
+    return Field(default_factory=functools.cache(lambda: section()))
+
+
 class RouteConfig(Section):
     upstream: HttpUrl | None = None
     """The MCP endpoint of the server behind the gate."""
@@ -54,7 +60,7 @@ class RouteConfig(Section):
     """In place of `upstream`: a stdio server for the gate to run, with its arguments."""
     env: Environment = Field(default_factory=dict)
     """The command's environment, beside a minimal base. The values are never printed."""
-    stdio: StdioConfig = Field(default_factory=StdioConfig)
+    stdio: StdioConfig = _shared_default(StdioConfig)
     """Limits on the command's processes."""
     path: Annotated[str, AfterValidator(_path)] | None = None
     """Where clients reach it. Default: `/<name>/mcp`."""
@@ -84,7 +90,7 @@ class RouteConfig(Section):
     """More scopes to ask for at sign-in, for clients that cannot step up. `"*"`: all in rules."""
     scope_prefix: Scope | None = None
     """Put before each scope that clients are told to ask for, where tokens hold short names."""
-    credential: CredentialConfig = Field(default_factory=NoCredentialConfig)
+    credential: CredentialConfig = _shared_default(NoCredentialConfig)
     """How the gate authenticates to the upstream."""
     transport: Literal["http", "sse"] = "http"
     """What the upstream speaks: streamable HTTP, or the legacy HTTP+SSE of 2024-11-05."""

@@ -1,10 +1,12 @@
 """A rule under `tools`, `prompts` or `resources`."""
 
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache, cached_property
+from hashlib import sha256
 from typing import Annotated, Any, Literal
+from weakref import WeakValueDictionary
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, ValidatorFunctionWrapHandler, WrapValidator
 
 from mcp_gate.config.allow import AllowConfig
 from mcp_gate.config.fields import RateLimit, ResourceScopes, Section, Text
@@ -35,7 +37,8 @@ class RuleConfig(Section):
         if "deny" in self.model_fields_set and not self.deny:
             yield "write allow in place of deny: false"
         try:
-            _ = self.condition
+            if self.when:
+                _ = self.condition
         except ValueError as error:
             yield f"when {error}"
 
@@ -45,13 +48,31 @@ def _from_word(value: Any) -> Any:
         return value
     if value.lower() not in ("allow", "deny"):
         raise ValueError("must be deny, allow, or a mapping with scopes, allow or when")
-    return {"deny": True} if value.lower() == "deny" else {}
+    return _word(value.lower())
 
 
-Rules = dict[
-    Text,
-    Annotated[
-        RuleConfig,
-        BeforeValidator(_from_word, json_schema_input_type=RuleConfig | Literal["allow", "deny"]),
-    ],
+@cache
+def _word(word: str) -> RuleConfig:
+    return RuleConfig.model_construct(deny=True) if word == "deny" else RuleConfig.model_construct()
+
+
+class _Table(dict[str, RuleConfig]):
+    """A plain dict cannot be referred to weakly."""
+
+
+_in_use = WeakValueDictionary[bytes, _Table]()
+
+
+def _once(written: Any, validate: ValidatorFunctionWrapHandler) -> _Table:
+    """The same rules in the same order are one object, in all routes and across reloads."""
+    key = sha256(repr(written).encode()).digest()
+    if (table := _in_use.get(key)) is None:
+        table = _in_use[key] = _Table(validate(written))
+    return table
+
+
+_Rule = Annotated[
+    RuleConfig,
+    BeforeValidator(_from_word, json_schema_input_type=RuleConfig | Literal["allow", "deny"]),
 ]
+Rules = Annotated[dict[Text, _Rule], WrapValidator(_once)]

@@ -39,16 +39,13 @@ def validate(
     validates, and problems that only follow from their absence are left out.
     """
     data = document.data
-    problems = list(document.problems)
-    reported = {problem.path for problem in problems}
-    set_aside: list[KeyPath] = []
-    # A bare `allow:` or `scopes:` is a rule that someone meant to write, never "no rule".
-    for path in list(_empty_values(data, ())):
-        if path not in reported:
-            problems.append(Problem(path, "has no value; give it one or remove the key"))
-        set_aside.append(path)
+    gaps = list(document.gaps())
+    problems = [*document.bad_keys, *gaps]
+    set_aside = [gap.path for gap in gaps]
     faulty = set_aside[:]
     while True:
+        if faulty:
+            data = _unshared(data)
         for path in faulty:
             _remove(data, path)
         context: dict[str, Any] = {"folder": folder, "on_read": on_read, "valid_keys": {}}
@@ -74,12 +71,11 @@ def _independent(problems: Iterable[Problem], set_aside: list[KeyPath]) -> Itera
             yield problem
 
 
-def _empty_values(value: Any, path: KeyPath) -> Iterator[KeyPath]:
-    if value is None:
-        yield path
-    elif isinstance(value, dict | list):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _empty_values(item, (*path, key))
+def _unshared(value: Any) -> Any:
+    """A copy in which removing a key from one use of an anchor leaves the others as they are."""
+    if isinstance(value, dict):
+        return {key: _unshared(item) for key, item in value.items()}
+    return list(map(_unshared, value)) if isinstance(value, list) else value
 
 
 def _remove(data: Any, path: KeyPath) -> None:

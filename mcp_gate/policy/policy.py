@@ -1,6 +1,5 @@
 """A route's rules, and the one decision behind both calling and listing."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from typing import Literal
 
@@ -32,12 +31,12 @@ class Policy:
     def __init__(self, config: RouteConfig) -> None:
         allow = Allow(config.allow) if config.allow else None
         self._route = Rule("the route", scopes=config.scopes, allow=allow)
-        self.rule_sets = {kind: RuleSet(kind, rules) for kind, rules in config.rules.items()}
-        # For each scope, the scopes of which any one is enough.
-        self._enough = defaultdict[str, set[str]](set)
-        for scope in config.known_scopes:
+        self.rule_sets = {kind: RuleSet.of(kind, rules) for kind, rules in config.rules.items()}
+        # For each scope that others imply, the scopes of which any one is enough.
+        self._enough: dict[str, set[str]] = {}
+        for scope in config.scope_implies:
             for implied in config.with_implied([scope]):
-                self._enough[implied].add(scope)
+                self._enough.setdefault(implied, {implied}).add(scope)
 
     def authorize(self, caller: Caller, message: Message) -> Decision:
         decision = self.decide(caller, message)
@@ -72,7 +71,10 @@ class Policy:
 
     def shows(self, caller: Caller, kind: str, name: str) -> bool:
         """Whether the caller may use this, or could after a step-up, with the right arguments."""
-        return not any(self._bars(caller, rule) for rule in self._applying(kind, name))
+        for rule in self._applying(kind, name):  # noqa: SIM110  A generator doubles the time.
+            if self._bars(caller, rule):
+                return False
+        return True
 
     def _applying(self, kind: str, name: str) -> Iterable[Rule]:
         rule_set = self.rule_sets.get(kind)
@@ -90,7 +92,8 @@ class Policy:
         return None
 
     def _missing(self, caller: Caller, rule: Rule) -> list[str]:
-        return [scope for scope in rule.scopes if self._enough[scope].isdisjoint(caller.scopes)]
+        held, enough = caller.scopes, self._enough
+        return [scope for scope in rule.scopes if held.isdisjoint(enough.get(scope, (scope,)))]
 
     def _step_up(self, caller: Caller, rules: list[Rule]) -> Decision:
         unmet = tuple(rule for rule in rules if self._missing(caller, rule))

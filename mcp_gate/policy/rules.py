@@ -1,10 +1,9 @@
 """Finding the rules that apply to a name."""
 
-import fnmatch
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from weakref import WeakValueDictionary
 
 from cachetools import FIFOCache
 from msgspec import Struct
@@ -13,24 +12,30 @@ from mcp_gate.config.fields import Rate
 from mcp_gate.config.rules import RuleConfig
 from mcp_gate.policy.allow import Allow
 from mcp_gate.policy.arguments import When
+from mcp_gate.policy.globs import Globs
 from mcp_gate.policy.spelling import fold, fold_uri, is_evasive
 
 CACHE_BYTES = 16 * 1024 * 1024
 
 
-class Rule(Struct, frozen=True):
-    label: str
+class Rule(Struct, frozen=True, gc=False):
+    place: str
+    pattern: str | None = None
     deny: bool = False
     scopes: tuple[str, ...] = ()
     allow: Allow | None = None
     when: When | None = None
     rate: Rate | None = None
 
+    @property
+    def label(self) -> str:
+        return self.place if self.pattern is None else f'{self.place} "{self.pattern}"'
+
 
 _EVASIVE = Rule("the refusal of dot segments, NUL and misleading escapes", deny=True)
 
 
-class _Match(NamedTuple):
+class _Match(Struct, gc=False):
     rules: tuple[Rule, ...]
     size: int
 
@@ -38,6 +43,7 @@ class _Match(NamedTuple):
 # One bound for all routes. What a name matches depends on nothing but its rule set.
 _matches: FIFOCache[tuple[object, str], _Match] = FIFOCache(CACHE_BYTES, lambda match: match.size)
 _adding = threading.Lock()
+_in_use: "WeakValueDictionary[tuple[str, int], RuleSet]" = WeakValueDictionary()
 
 
 class RuleSet:
@@ -45,13 +51,22 @@ class RuleSet:
 
     def __init__(self, kind: str, rules: Mapping[str, RuleConfig]) -> None:
         self.patterns = list(rules)
-        self.rules = [_compile(f'{kind} "{pattern}"', rule) for pattern, rule in rules.items()]
+        self.rules = [_compile(kind, pattern, rule) for pattern, rule in rules.items()]
+        self.has_rate_limits = any(rule.rate for rule in self.rules)
+        self._source = rules  # Held, so that no other mapping gets its identity.
         self._is_uris = kind == "resources"
         self._key = object()
         self._fold = fold_uri if self._is_uris else fold
         self._as_written = self._first_match(self.patterns)
         folded = list(map(self._fold, self.patterns))
         self._folded = self._as_written if folded == self.patterns else self._first_match(folded)
+
+    @classmethod
+    def of(cls, kind: str, rules: Mapping[str, RuleConfig]) -> "RuleSet":
+        """Compiled once for as long as any route has them: equal rules are one object."""
+        if (rule_set := _in_use.get((kind, id(rules)))) is None:
+            rule_set = _in_use[kind, id(rules)] = cls(kind, rules)
+        return rule_set
 
     def applying(self, name: str) -> tuple[Rule, ...]:
         """The rule for the name as written, and those for its other readings. All must be met."""
@@ -92,22 +107,13 @@ class RuleSet:
         if written < len(self.patterns) and not set("?#") & set(self.patterns[written]):
             yield self._folded(bare)
 
-    def _first_match(self, patterns: Iterable[str]) -> Callable[[str], int]:
-        """Gives the position of the first pattern that matches, or the position after the last."""
+    def _first_match(self, patterns: Sequence[str]) -> Callable[[str], int]:
         if self._is_uris:  # There, ? and [ are ordinary characters.
-            patterns = (re.sub(r"[?\[]", r"[\g<0>]", pattern) for pattern in patterns)
-        # One regular expression for all. The empty group after each pattern tells which matched.
-        either = "|".join([*(f"{fnmatch.translate(pattern)}()" for pattern in patterns), "()"])
-        match = re.compile(either).match
-
-        def position(name: str) -> int:
-            found = match(name)
-            return found.lastindex - 1 if found and found.lastindex else 0
-
-        return position
+            patterns = [re.sub(r"[?\[]", r"[\g<0>]", pattern) for pattern in patterns]
+        return Globs(patterns).first_match
 
 
-def _compile(label: str, rule: RuleConfig) -> Rule:
+def _compile(kind: str, pattern: str, rule: RuleConfig) -> Rule:
     allow = Allow(rule.allow) if rule.allow else None
-    when = When(rule.condition) if rule.condition else None
-    return Rule(label, rule.deny, rule.scopes, allow, when, rule.rate_limit)
+    when = When(rule.condition) if rule.when and rule.condition else None
+    return Rule(kind, pattern, rule.deny, rule.scopes, allow, when, rule.rate_limit)

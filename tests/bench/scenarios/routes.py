@@ -1,4 +1,8 @@
-"""Start-up and reload by the number of routes, without rules and with 200 in every route."""
+"""Start-up and reload by the number of routes, without rules and with 200 in every route.
+
+The routes share their rules through an anchor, or each has patterns and scopes of its own. The
+first reload finds the same file, and the second finds the rules of every route changed.
+"""
 
 import functools
 import signal
@@ -13,18 +17,39 @@ COUNTS = (1, 100, 1000)
 PATIENCE = 300
 
 
-def _gate(count, rules, rig, upstream):
-    # The routes share one object, which the file spells as an anchor and its aliases.
+def _own_rules(route):
+    """Short, so that 200,000 of them fit in a file. One in ten starts with a wildcard."""
+    return {
+        f"*_{route}_{n}" if n % 10 == 9 else f"s{route}_{n}_*": (
+            "deny" if n % 2 else {"scopes": f"s{route}:{n}"}
+        )
+        for n in range(200)
+    }
+
+
+def _gate(count, settings, rig, upstream):
     url = upstream.process.url + messages.PATH
-    others = {f"route-{n}": {"upstream": url, **rules} for n in range(count - 1)}
-    return contenders.gate(rig, upstream, rules, routes=others)
+    others = {f"route-{n}": {"upstream": url, **settings(n)} for n in range(1, count)}
+    return contenders.gate(rig, upstream, settings(0), routes=others)
 
 
+SETTINGS = {
+    "": lambda _route: {},
+    "+rules": lambda _route: {"tools": RULES},
+    "+own": lambda route: {"tools": _own_rules(route)},
+}
 CONTENDERS = {
-    f"{count}{label}": functools.partial(_gate, count, rules)
-    for label, rules in {"": {}, "+rules": {"tools": RULES}}.items()
+    f"{count}{label}": functools.partial(_gate, count, settings)
+    for label, settings in SETTINGS.items()
     for count in COUNTS
 }
+
+
+def _change_all_rules(target):
+    file = target.process.config_file
+    text = file.read_text()
+    was, now = ("_*", ".*") if "_*" in text else (".*", "_*")
+    file.write_text(text.replace(was, now))
 
 
 def _reload(target):
@@ -49,8 +74,11 @@ def _round(rig, target):
     at_rest = usage.resident(process)
     reloaded, reload_cpu = _reload(target), usage.cpu_seconds(process) - start_cpu
     quiet = client.worst_delay(rig, target, lambda: time.sleep(rig.seconds / 2))
-    worst = client.worst_delay(rig, target, lambda: _reload(target))
-    return started, start_cpu, reloaded, reload_cpu, quiet, worst, at_rest, usage.resident(process)
+    changed = []
+    _change_all_rules(target)
+    worst = client.worst_delay(rig, target, lambda: changed.append(_reload(target)))
+    times = started, start_cpu, reloaded, reload_cpu, *changed
+    return *times, quiet, worst, at_rest, usage.resident(process)
 
 
 def run(rig):
@@ -60,7 +88,7 @@ def run(rig):
     results = rig.interleaved(targets, functools.partial(_round, rig))
     for target, rounds in zip(targets, results, strict=True):
         *times, quiet, worst, at_rest, after = zip(*rounds, strict=True)
-        labels = ("to first answer ms", "start CPU ms", "reload ms", "reload CPU ms")
+        labels = ("to first answer ms", "start CPU ms", "reload ms", "reload CPU ms", "changed ms")
         rows.append(
             {
                 "routes": target.name,
