@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from mcp_gate.protocol.challenge import bearer_challenge
 from tests.authserver.actors import App, Person, answer_in, error_of, refusal_on, users
 from tests.authserver.protected import Accounts, Customer, Protected
 from tests.authserver.publisher import Publisher
@@ -77,6 +78,18 @@ async def test_iss_is_advertised_and_sent_with_codes_and_errors(start_builtin):
     )
     assert granted["code"] and denied["error"] == "access_denied"
     assert granted["iss"] == denied["iss"] == metadata["issuer"]
+
+
+async def test_whoami_challenges_as_a_route_does(start_builtin):
+    gate, _ = await start_builtin()
+    for token, query, status, error in (
+        (None, "", 401, None),
+        ("junk", "", 401, "invalid_token"),
+        (None, "?access_token=junk", 400, "invalid_request"),
+    ):
+        reply = await gate.send(token, method="GET", path=f"/whoami{query}")
+        fields = bearer_challenge(reply.headers["WWW-Authenticate"])
+        assert (reply.status, fields["realm"], fields.get("error")) == (status, "mcp-gate", error)
 
 
 async def test_resource_may_be_in_upper_case_but_must_be_a_route(start_builtin):

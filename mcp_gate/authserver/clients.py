@@ -90,6 +90,8 @@ class Clients:
             secret = secrets.token_urlsafe(32)
             client = replace(client, secret_hash=digest(secret))
             answer |= {"client_secret": secret, "client_secret_expires_at": 0}
+        elif len(client.auth_methods) > 1:
+            answer["token_endpoint_auth_methods_supported"] = client.auth_methods
         await self._state.new_clients.put(digest(client.id), client, now + UNUSED_LIFETIME)
         return {name: value for name, value in answer.items() if value is not None}
 

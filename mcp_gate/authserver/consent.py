@@ -56,6 +56,7 @@ class Consent:
         required = self.entitlements.routes[route].scopes
         credential = self.entitlements.routes[route].credential
         account = credential if credential.type == "user_oauth" else None
+        provider = self.sign_ins.provider
         response = self.browsers.render(
             "consent",
             client=client,
@@ -69,7 +70,8 @@ class Consent:
                 (s, self.entitlements.describe(s), s in required) for s in authorization.scopes
             ],
             account=account,
-            provider=self.sign_ins.provider_url,
+            provider=provider and provider.url,
+            provider_scopes=await provider.scopes() if provider else (),
             sealed=self.browsers.seal("consent", sign_in.browser, sign_in, sign_in.expires_at),
         )
         self.browsers.set_cookie(response, BROWSER_COOKIE, cookie)

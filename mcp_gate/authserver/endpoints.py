@@ -14,6 +14,7 @@ from mcp_gate.errors import Reason, Refusal, excerpt
 from mcp_gate.flight import SingleFlight
 from mcp_gate.inbound import read_body
 from mcp_gate.origins import ANY_ORIGIN, preflight_headers
+from mcp_gate.protocol.challenge import challenge
 from mcp_gate.protocol.headers import media_type
 from mcp_gate.responses import own_response, with_retry_after
 from mcp_gate.telemetry.audit import Trail
@@ -111,13 +112,13 @@ def _refused(refusal: Refusal, methods: Sequence[str]) -> web.Response:
         response = _error(503, "temporarily_unavailable", text)
     elif reason is Reason.no_token:  # RFC 6750 section 3.1: no error code.
         response = _error(401, None, reason.sentence)
-        response.headers["WWW-Authenticate"] = 'Bearer realm="mcp-gate"'
     elif reason.status == 401:
         response = _error(401, "invalid_token", reason.sentence)
-        response.headers["WWW-Authenticate"] = 'Bearer realm="mcp-gate", error="invalid_token"'
     else:
         text = refusal.detail if reason is Reason.oauth_request else reason.sentence
         response = _error(reason.status, _ERRORS.get(reason, "invalid_request"), text)
+    if header := challenge(reason):
+        response.headers["WWW-Authenticate"] = header
     if reason is Reason.method_not_allowed:
         response.headers["Allow"] = ", ".join(methods)
     return with_retry_after(response, refusal)

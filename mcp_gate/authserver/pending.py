@@ -49,8 +49,11 @@ class Pending:
         """Only the browser that gave consent may go on, whoever else has learnt the `state`."""
         sealed = self.browsers.cookie(request, _cookie_for(state))
         found = self.browsers.open("sign-in", request, sealed, SignIn)
-        found = found or await self.state.long_sign_ins.get(digest(state))
+        stored = None if found else await self.state.long_sign_ins.get(digest(state))
+        found = found or stored
         is_own = found and (found.id, found.browser) == (state, self.browsers.identify(request))
+        if stored and is_own:  # Whatever the provider's answer, as the cookie goes too.
+            await self.state.long_sign_ins.delete(digest(state))
         return await self.still_open(found if is_own else None)
 
     def forget(self, response: web.Response, sign_in: SignIn) -> None:

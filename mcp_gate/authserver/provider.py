@@ -38,12 +38,15 @@ class ProviderLogin:
         self._settings = issuer.config.login
         self._callback_url = callback_url
 
+    async def scopes(self) -> tuple[str, ...]:
+        if self._settings.scopes is not None:
+            return self._settings.scopes
+        offered = tokens.texts((await self._metadata()).get("scopes_supported"))
+        offered = offered or ["email", "profile"]
+        return ("openid", *(scope for scope in _OPTIONAL_SCOPES if scope in offered))
+
     async def start_url(self, sign_in: SignIn) -> str:
-        scopes, extra = self._settings.scopes, self._settings.parameters
-        if scopes is None:
-            offered = tokens.texts((await self._metadata()).get("scopes_supported"))
-            offered = offered or ["email", "profile"]
-            scopes = ("openid", *(scope for scope in _OPTIONAL_SCOPES if scope in offered))
+        scopes, extra = await self.scopes(), self._settings.parameters
         endpoint = await self._required("authorization_endpoint")
         fields = {"redirect_uri": self._callback_url, "state": sign_in.id, "nonce": sign_in.nonce}
         return self._client.authorization_url(endpoint, scopes, sign_in.verifier, fields, extra)
@@ -51,9 +54,7 @@ class ProviderLogin:
     async def finish(self, sign_in: SignIn, query: Mapping[str, str]) -> tuple[User, Tokens]:
         """The user whom the provider sent back to the callback."""
         promised = (await self._metadata()).get("authorization_response_iss_parameter_supported")
-        if self._settings.openid and is_mix_up(
-            query, self._issuer.issued, promised=promised is True
-        ):
+        if is_mix_up(query, self._is_own_name, promised=promised is True):
             raise _failed(f"iss in the callback is {excerpt(query.get('iss'))}")
         code = code_in(query, Reason.login_failed)
         form = {"redirect_uri": self._callback_url, "code_verifier": sign_in.verifier}
@@ -92,6 +93,14 @@ class ProviderLogin:
         if again.subject != user.subject:
             raise Refusal(Reason.not_allowed, "the provider now names another subject")
         return again
+
+    def _is_own_name(self, iss: str) -> bool:
+        """RFC 9207 section 2.4: the issuer in the metadata, if there is any, and no alias."""
+        if self._settings.openid:
+            return iss == self._issuer.identifier
+        # GitHub calls itself by the folder of its endpoints.
+        folder = (self._issuer.config.authorization_endpoint or "").rpartition("/")[0]
+        return iss == folder or self._issuer.issued(iss)
 
     async def _redeem(
         self, grant_type: str, name: str, secret: str, more: Mapping[str, str]

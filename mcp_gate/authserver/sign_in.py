@@ -70,8 +70,8 @@ class SignIns:
     pending: Pending
 
     @property
-    def provider_url(self) -> str | None:
-        return self.login.url if isinstance(self.login, ProviderLogin) else None
+    def provider(self) -> ProviderLogin | None:
+        return self.login if isinstance(self.login, ProviderLogin) else None
 
     async def begin(self, request: web.BaseRequest, sign_in: SignIn) -> web.Response:
         if isinstance(self.login, PasswordLogin):
@@ -180,8 +180,7 @@ class SignIns:
         """Stores the grant, and returns the URL that takes its code to the client."""
         scopes, now = self._scopes(asked, user), time.time()
         code = new_handle(self.state.grants.new_id(user.subject))
-        login = self.login
-        unchecked = held and isinstance(login, ProviderLogin) and not login.can_ask_again(held)
+        unchecked = held and self.provider and not self.provider.can_ask_again(held)
         grant = Grant(
             id=code.grant_id,
             user=user,

@@ -13,7 +13,9 @@ _ERRORS = {
 }
 
 
-def challenge(reason: Reason, metadata_url: str, scopes: Sequence[str]) -> str | None:
+def challenge(
+    reason: Reason, metadata_url: str | None = None, scopes: Sequence[str] = ()
+) -> str | None:
     """The header for a refusal, or None if it is not about the token.
 
     Nothing here needs escaping: the configuration admits no quote in a URL or scope.
@@ -21,7 +23,7 @@ def challenge(reason: Reason, metadata_url: str, scopes: Sequence[str]) -> str |
     error = "invalid_token" if reason.status == 401 else _ERRORS.get(reason)
     if error is None:
         return None
-    fields = {"resource_metadata": metadata_url}
+    fields = {"resource_metadata": metadata_url} if metadata_url else {"realm": "mcp-gate"}
     if scopes:
         fields["scope"] = " ".join(dict.fromkeys(scopes))
     # Section 3.1: a request with no credentials gets no error code.

@@ -94,9 +94,13 @@ def discovery_urls(issuer: str) -> list[str]:
 
 
 def resource_metadata_urls(resource: str) -> list[str]:
-    """Where a client looks if the challenge names no metadata (RFC 9728 section 3.1)."""
-    root = origin_of(resource) + RESOURCE_METADATA_PATH
-    return list(dict.fromkeys((root + urlsplit(resource).path.rstrip("/"), root)))
+    """Where a client looks if the challenge names no metadata (RFC 9728 section 3.1).
+
+    A path keeps its final slash there, but many servers publish without it.
+    """
+    root, path = origin_of(resource) + RESOURCE_METADATA_PATH, urlsplit(resource).path
+    paths = (path if path != "/" else "", path.rstrip("/"), "")
+    return [root + each for each in dict.fromkeys(paths)]
 
 
 def _is_host(host: str) -> bool:

@@ -257,6 +257,17 @@ async def test_a_client_with_a_key_must_sign_a_fresh_assertion_for_this_server(g
     assert (await app.refresh(tokens, **assertion(app, aud=gate.url))).status == 200
 
 
+async def test_a_registration_returns_every_way_in_that_it_allows(gate):
+    both = ["private_key_jwt", "none"]
+    app = await App(gate.url).register(
+        token_endpoint_auth_method=both[0],
+        token_endpoint_auth_methods_supported=[*both, "tls_client_auth"],
+        jwks=key_set("main"),
+    )
+    assert app.registration["token_endpoint_auth_methods_supported"] == both
+    assert (await app.refresh(await app.sign_in(), **assertion(app))).status == 200
+
+
 async def test_a_document_may_offer_both_a_key_set_and_no_authentication(start_gate, site, advance):
     gate = await start_gate(metadata_documents=site.reachable)
     app = App(gate.url, site.id)

@@ -87,6 +87,18 @@ async def test_well_known_paths_stand_in_for_the_challenge(connect, accounts, pr
     assert (accounts.asked["scope"], accounts.asked["resource"]) == ("a b", protected.origin + path)
 
 
+@pytest.mark.parametrize("path", ["/mcp/", "/mcp"])
+async def test_a_final_slash_belongs_to_the_well_known_path(
+    start_gate, connecting, accounts, protected, path
+):
+    protected.challenge, protected.metadata_path = "Bearer", WELL_KNOWN + path
+    top = connecting()
+    top["routes"]["wiki"]["upstream"] = protected.metadata["resource"] = f"{protected.url}/"
+    gate = await start_gate(top)
+    await (await App(gate.url).register()).sign_in(Customer(gate, accounts))
+    assert accounts.asked["resource"] == f"{protected.url}/"
+
+
 async def test_an_upstream_that_streams_to_anyone_is_not_waited_for(connect, protected):
     async def stream_without_a_token(request):
         if request.method == "POST" and "Authorization" not in request.headers:

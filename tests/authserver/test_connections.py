@@ -204,6 +204,37 @@ async def test_tokens_follow_neither_a_new_server_nor_a_new_upstream(
     assert upstream.seen == []
 
 
+async def test_an_upstream_that_has_moved_to_another_server_is_followed_there(
+    gate, app, accounts, protected
+):
+    tokens = await app.sign_in(Customer(gate, accounts))
+    async with Accounts() as other:
+        own = dict(protected.metadata)
+        for changes in (
+            {"authorization_servers": [other.url, accounts.url]},
+            {"authorization_servers": [other.url], "resource": "https://bank.example"},
+            {"authorization_servers": []},
+        ):
+            protected.metadata = own | changes
+            accounts.access_tokens.clear()
+            assert await reached(gate, tokens) == OF_A
+
+        protected.accounts = other
+        protected.metadata = own | {"authorization_servers": [other.url]}
+        assert await reached(gate, tokens) == LOST
+        assert error_of(await app.refresh(tokens)) == INVALID_GRANT
+        assert other.seen == []
+        assert await reached(gate, await app.sign_in(Customer(gate, other, account="new"))) == "new"
+
+
+async def test_a_refused_revocation_is_logged(gate, app, accounts, caplog):
+    person = Customer(gate, accounts)
+    await app.sign_in(person)
+    accounts.answers["/revoke"] = answering({"error": "invalid_client"}, status=401)
+    await person.submit(await person.account(), fields={"disconnect": ["wiki"]})
+    assert "not revoked: the upstream's server answered 401 invalid_client" in caplog.text
+
+
 async def test_a_new_holder_of_a_user_name_inherits_no_account(
     gate, app, accounts, connecting, restart
 ):

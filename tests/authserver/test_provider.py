@@ -181,6 +181,30 @@ async def test_a_flawed_answer_of_the_provider_signs_nobody_in(gate, app, provid
     assert answer_in(declined)["error"] == "access_denied"
 
 
+async def test_iss_in_the_callback_may_not_be_an_alias(start, provider):
+    gate = await start(corp={"accepted_issuers": ["https://alias.example"]})
+    app, person = (
+        await App(gate.url).register(),
+        Employee(gate, provider, iss="https://alias.example"),
+    )
+    assert refusal_on(await person.approve(app.request())) == FAILED
+    assert provider.count("/token") == 0
+
+
+@pytest.mark.parametrize("state", ["short", "x" * 4096], ids=["in a cookie", "in the store"])
+async def test_a_failed_callback_uses_up_its_state(gate, app, provider, state):
+    person = Employee(gate, provider)
+    link = await person.submit(await person.send("GET", app.request(state=state)))
+    assert refusal_on(await person.send("GET", provider.callback(link, code="x"))) == FAILED
+    assert refusal_on(await person.log_in(link)) == (400, "sign_in_stale")
+
+
+async def test_consent_shows_what_the_provider_is_asked_for(gate, app, provider):
+    person = Employee(gate, provider)
+    page = await person.send("GET", app.request())
+    assert f"<code>{answer_in(await person.submit(page))['scope']}</code>" in page.body.decode()
+
+
 async def test_only_a_bearer_token_of_the_provider_is_used(gate, app, provider):
     provider.reply = {"token_type": "DPoP"}
     page = await Employee(gate, provider).approve(app.request())
@@ -329,7 +353,7 @@ async def test_github_users_are_known_by_number_verified_address_and_organisatio
     provider.answers |= {"/emails": answering(emails), "/orgs": answering([{"login": "acme"}])}
     corp = {
         "provider": "github",
-        "authorization_endpoint": f"{provider.url}/authorize",
+        "authorization_endpoint": f"{provider.url}/login/oauth/authorize",
         "token_endpoint": f"{provider.url}/token",
         "userinfo_endpoint": f"{provider.url}/userinfo",
         "login": {
@@ -344,6 +368,10 @@ async def test_github_users_are_known_by_number_verified_address_and_organisatio
     assert (who["subject"], who["email"], who["groups"]) == ("42", "a@example.com", ["acme"])
     assert provider.forms("/token")[0]["client_secret"] == [CLIENT["client_secret"]]
     assert not any("well-known" in seen.path for seen in provider.seen)
+
+    await app.sign_in(Employee(gate, provider, iss=f"{provider.url}/login/oauth"))
+    mixed_up = Employee(gate, provider, iss="https://other.example")
+    assert refusal_on(await mixed_up.approve(app.request())) == FAILED
 
     provider.answers["/userinfo"] = answering({"message": "Bad credentials"}, status=401)
     assert error_of(await app.refresh(tokens)) == INVALID_GRANT

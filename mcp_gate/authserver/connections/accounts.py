@@ -60,7 +60,8 @@ class Connections:
         if not (held.is_due or held.access_token == rejected):
             return held
         key = (self._key(user, route), held)
-        return await self._flight.run(key, partial(self._refresh, user, route, held))
+        renew = self._replace if held.access_token == rejected else self._refresh
+        return await self._flight.run(key, partial(renew, user, route, connection))
 
     async def keep_for(self, grant: Grant) -> None:
         """Before a grant gets new tokens: it needs its connection, which must outlast it."""
@@ -85,13 +86,23 @@ class Connections:
         for connector in self.connectors.values():
             await connector.reach.close()
 
-    async def _refresh(self, user: User, route: str, seen: Tokens) -> Tokens:
+    async def _replace(self, user: User, route: str, rejected: Connection) -> Tokens:
+        """A server that the upstream has left would go on issuing tokens that it rejects."""
+        has_moved = await self.connectors[route].discovery.has_dropped(rejected.link.server.issuer)
+        return await self._refresh(user, route, rejected, has_moved)
+
+    async def _refresh(
+        self, user: User, route: str, old: Connection, has_moved: bool = False
+    ) -> Tokens:
+        seen = old.tokens
         async with self._alone(user, route) as insist:
             if (connection := await self.find(user, route)) is None:
                 raise Refusal(Reason.connection_lost, _MISSING)
             if connection.tokens != seen:  # Another replica was first.
                 return connection.tokens
             try:
+                if has_moved:
+                    raise Refusal(Reason.connection_lost, "the upstream now names another server")
                 tokens = await self.connectors[route].refresh(connection.link, seen)
             except Refusal as refusal:
                 if refusal.reason is Reason.connection_lost:

@@ -36,7 +36,7 @@ class Connector:
         self._parameters = config.parameters
         self._configured = OAuthClient(config)
         self._gate_audiences = gate_audiences(gate)
-        self._discovery = Discovery(config, upstream, self.reach, self._gate_audiences)
+        self.discovery = Discovery(config, upstream, self.reach, self._gate_audiences)
         self._flight = SingleFlight[Link]()
 
     async def link(self) -> Link:
@@ -73,12 +73,13 @@ class Connector:
     async def revoke(self, link: Link, held: Tokens) -> None:
         """RFC 7009."""
         if url := link.server.revocation_endpoint:
-            await self._post(
-                link, url, {"token": held.refresh_token or held.access_token}, "revocation"
-            )
+            token = held.refresh_token or held.access_token
+            reply = await self._post(link, url, {"token": token}, "revocation")
+            if error_in(reply) is not None:
+                raise failed(_answered(reply, token))
 
     async def _link(self) -> Link:
-        server = await self._discovery.server()
+        server = await self.discovery.server()
         registration = await self.registrar.registration_at(server)
         return Link(settings=self.settings, server=server, registration=registration)
 
@@ -92,10 +93,8 @@ class Connector:
             if link.registration and error in ("invalid_client", "unauthorized_client"):
                 await self.registrar.forget(link.server, link.registration)
                 is_over = True
-            detail = f"the upstream's server answered {describe_error(reply, Secret(secret))}"
-            raise Refusal(
-                Reason.connection_lost if is_over else Reason.issuer_rejected_gate, detail
-            )
+            reason = Reason.connection_lost if is_over else Reason.issuer_rejected_gate
+            raise Refusal(reason, _answered(reply, secret))
         new = read_token(reply, None, self._gate_audiences)
         return Tokens.of(new, secret if name == "refresh_token" else None)
 
@@ -115,3 +114,7 @@ class Connector:
                 client_id=own.client_id, client_secret=secret, client_auth=own.auth_method
             )
         )
+
+
+def _answered(reply: Reply, secret: str) -> str:
+    return f"the upstream's server answered {describe_error(reply, Secret(secret))}"

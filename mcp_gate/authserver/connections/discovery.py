@@ -8,7 +8,7 @@ from mcp_gate.authserver.connections.reach import Reach, as_url, failed
 from mcp_gate.authserver.connections.records import Server
 from mcp_gate.config.credentials import UserOAuthConfig
 from mcp_gate.config.issuers import IssuerConfig
-from mcp_gate.errors import one_line
+from mcp_gate.errors import Refusal, one_line
 from mcp_gate.issuer.discovery import discover
 from mcp_gate.protocol import urls
 from mcp_gate.protocol.challenge import bearer_challenge
@@ -37,8 +37,7 @@ class Discovery:
                 resource=config.resource or self.upstream,
                 scopes=config.scope,
             )
-        answer = await self.reach.probe()
-        challenge = bearer_challenge(",".join(answer.headers.getall("WWW-Authenticate", ())))
+        challenge = await self._challenge()
         protected = await self._resource_metadata(challenge.get("resource_metadata"))
         resource = self._resource(protected)
         issuer = self._issuer(protected)
@@ -69,6 +68,23 @@ class Discovery:
             resource=resource,
             scopes=self._scopes(challenge, protected or {}, metadata),
         )
+
+    async def has_dropped(self, issuer: str | None) -> bool:
+        """Whether the upstream now lists only other servers (RFC 9728 section 5.2)."""
+        if self.config.authorization_server or self.config.token_endpoint:
+            return False
+        try:
+            challenge = await self._challenge()
+            protected = await self._resource_metadata(challenge.get("resource_metadata")) or {}
+            self._resource(protected)
+        except Refusal:  # No reason to end a connection that a refresh may mend.
+            return False
+        listed = texts(protected.get("authorization_servers"))
+        return bool(listed) and urls.canonical(issuer or "") not in map(urls.canonical, listed)
+
+    async def _challenge(self) -> Mapping[str, str]:
+        answer = await self.reach.probe()
+        return bearer_challenge(",".join(answer.headers.getall("WWW-Authenticate", ())))
 
     async def _resource_metadata(self, named: str | None) -> Mapping[str, Any] | None:
         """RFC 9728 sections 3 and 5. None if there is none and the operator named the server."""
