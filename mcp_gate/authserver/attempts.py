@@ -2,6 +2,7 @@
 
 import hmac
 import time
+from typing import NamedTuple
 
 from mcp_gate.errors import Reason, Refusal
 from mcp_gate.protocol.sealing import derive_key
@@ -17,14 +18,21 @@ COUNTERS = 4096
 Attempt = tuple[float, str]  # When, and from which sender.
 
 
+class Guesser(NamedTuple):
+    name: str
+    sender: str  # An address, or else a browser that this user has signed in with.
+    is_known: bool
+
+
 class Attempts:
     def __init__(self, vault: Vault) -> None:
         self._table = Table(vault, "password guesses", list[Attempt])
         self._key = derive_key(vault.data_key, "password counter")
 
-    async def count(self, name: str, sender: str) -> Attempt:
+    async def count(self, guesser: Guesser) -> Attempt:
         """Counted before the check and in the store, so that replicas add no guesses."""
-        key, counted = self._counter(name), False
+        name, sender, is_known = guesser
+        key, counted = self._counter(name, is_known=is_known), False
         while not counted:
             row, now = await self._table.row(key), time.time()
             recent = [
@@ -32,8 +40,12 @@ class Attempts:
             ]
             own = [attempt for attempt in recent if attempt[1] == sender]
             for made, limit, where in (
-                (own, MAX_PER_SENDER, "one address"),
-                (recent, MAX_PER_NAME, "several addresses"),
+                (own, MAX_PER_SENDER, "one known browser" if is_known else "one address"),
+                (
+                    recent,
+                    MAX_PER_NAME,
+                    "several known browsers" if is_known else "several addresses",
+                ),
             ):
                 if len(made) >= limit:
                     detail = f"too many wrong passwords for one user from {where}"
@@ -47,16 +59,18 @@ class Attempts:
                 counted = await self._table.create(key, recent, now + WINDOW)
         return now, sender
 
-    async def forgive(self, name: str, right: Attempt) -> None:
+    async def forgive(self, guesser: Guesser, right: Attempt) -> None:
         """Only this one, or each of a user's sign-ins would give a guesser a fresh start."""
         await self._table.update(
-            self._counter(name),
+            self._counter(guesser.name, is_known=guesser.is_known),
             lambda made: ([a for a in made if a != right], time.time() + WINDOW),
         )
 
     async def reset(self, name: str) -> None:
-        await self._table.delete(self._counter(name))
+        for is_known in (False, True):
+            await self._table.delete(self._counter(name, is_known=is_known))
 
-    def _counter(self, name: str) -> str:
+    def _counter(self, name: str, *, is_known: bool) -> str:
         """Keyed, so that nobody can work out which names share one."""
-        return str(int.from_bytes(hmac.digest(self._key, name.encode(), "sha256")) % COUNTERS)
+        tag = hmac.digest(self._key, name.encode(), "sha256")
+        return f"known-{tag.hex()}" if is_known else str(int.from_bytes(tag) % COUNTERS)

@@ -127,7 +127,10 @@ class Browsers:
         return self._sealer.seal(plain, f"{purpose} {browser}".encode())
 
     def open(self, purpose: str, request: web.BaseRequest, sealed: str, kind: type[T]) -> T | None:
-        plain = self._sealer.open(sealed, f"{purpose} {self.identify(request)}".encode())
+        return self.open_for(purpose, self.identify(request), sealed, kind)
+
+    def open_for(self, purpose: str, browser: str, sealed: str, kind: type[T]) -> T | None:
+        plain = self._sealer.open(sealed, f"{purpose} {browser}".encode())
         if plain is None:
             return None
         expires_at, value = msgspec.json.decode(plain, type=tuple[float, msgspec.Raw])

@@ -6,6 +6,8 @@ from weakref import WeakValueDictionary
 
 import argon2
 
+from mcp_gate.authserver.attempts import Guesser
+from mcp_gate.authserver.marks import Mark
 from mcp_gate.authserver.records import User, digest
 from mcp_gate.authserver.shares import Shares, sender_at
 from mcp_gate.authserver.state import State
@@ -52,15 +54,22 @@ class PasswordLogin:
         detail = "too many passwords from one address are waiting to be checked"
         self._waiting = Shares(MAX_WAITING_PER_SENDER, Reason.rate_limited, detail)
 
-    async def check(self, name: str, password: str, address: str | None) -> User:
+    async def check(self, name: str, password: str, address: str | None, mark: Mark) -> User:
         if self.owner_only:  # A generated password has no space, but a pasted one may.
             name, password = OWNER, password.strip()
-        sender = sender_at(address)
-        if sender not in self._waiting and len(self._waiting) >= MAX_SENDERS:
-            raise Refusal(Reason.at_capacity, "too many passwords are waiting to be checked")
-        with self._waiting.place(sender):
-            async with self._lines.setdefault(sender, asyncio.Lock()), self._turn:
-                return await self._check(name.strip(), password, sender)
+        name = name.strip()
+        account = await self._account(name) if mark.users else None
+        if account and mark.knows(account[0]):
+            # One line for all of a user's browsers, since a user can make any number of marks.
+            line, guesser = f"user {name}", Guesser(name, mark.browser, is_known=True)
+        else:
+            line = sender_at(address)
+            guesser = Guesser(name, line, is_known=False)
+            if line not in self._waiting and len(self._waiting) >= MAX_SENDERS:
+                raise Refusal(Reason.at_capacity, "too many passwords are waiting to be checked")
+        with self._waiting.place(line):
+            async with self._lines.setdefault(line, asyncio.Lock()), self._turn:
+                return await self._check(guesser, password)
 
     async def current(self, user: User) -> User:
         account = await self._account(user.subject)
@@ -68,14 +77,14 @@ class PasswordLogin:
             raise Refusal(Reason.not_allowed, "the user was removed, or their password changed")
         return account[0]
 
-    async def _check(self, name: str, password: str, sender: str) -> User:
-        attempt = await self._state.attempts.count(name, sender)
+    async def _check(self, guesser: Guesser, password: str) -> User:
+        name, attempt = guesser.name, await self._state.attempts.count(guesser)
         account = await self._account(name)
         right = await asyncio.to_thread(_verify, account[1] if account else None, password)
         if not (account and right):
             # An unknown name may be a password typed into the wrong field.
             raise Refusal(Reason.wrong_password, f"for {name if account else 'an unknown user'}")
-        await self._state.attempts.forgive(name, attempt)
+        await self._state.attempts.forgive(guesser, attempt)
         return account[0]
 
     async def _account(self, name: str) -> tuple[User, str] | None:

@@ -14,6 +14,7 @@ from mcp_gate.authserver.connections.step import ConnectStep
 from mcp_gate.authserver.endpoints import Parameters
 from mcp_gate.authserver.entitlements import Entitlements, as_caller
 from mcp_gate.authserver.handles import Handles, new_handle
+from mcp_gate.authserver.marks import Mark
 from mcp_gate.authserver.passwords import PasswordLogin
 from mcp_gate.authserver.pending import Pending
 from mcp_gate.authserver.provider import ProviderLogin
@@ -86,14 +87,16 @@ class SignIns:
         assert isinstance(self.login, PasswordLogin), "/login is served only then"  # noqa: S101
         sign_in = await self.pending.from_form(request, form.get("state", ""))
         trail.route = sign_in.route
-        name = form.get("username", "")
+        name, mark = form.get("username", ""), Mark.on(self.browsers, request)
         try:
-            user = await self.login.check(name, form.get("password", ""), trail.address)
+            user = await self.login.check(name, form.get("password", ""), trail.address, mark)
         except Refusal as refusal:
             trail.refusal = refusal
             response = self._password_form(self.login, sign_in, name, refusal.reason)
             return with_retry_after(response, refusal)
-        return await self._finish(sign_in, user, None, trail)
+        response = await self._finish(sign_in, user, None, trail)
+        mark.leave(self.browsers, response, user)
+        return response
 
     async def callback(
         self, request: web.BaseRequest, query: Parameters, trail: Trail

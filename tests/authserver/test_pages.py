@@ -39,7 +39,9 @@ async def test_on_https_cookies_are_locked_to_the_host(start_gate):
     app, person = await App(gate.url).register(), Person(gate.url)
     reply = await person.approve(app.request())
     assert answer_in(reply)["iss"] == "https://mcp.example.com"
-    assert sorted(person.cookies) == ["__Host-mcp-gate-browser", "__Host-mcp-gate-session"]
+    assert sorted(person.cookies) == [
+        f"__Host-mcp-gate-{n}" for n in ("browser", "known", "session")
+    ]
     assert "; Secure" in reply.headers["Set-Cookie"]
 
 

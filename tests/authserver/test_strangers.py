@@ -19,14 +19,29 @@ async def gate(start_gate):
     return await start_gate(BEHIND_PROXY)
 
 
-async def log_in(gate, sender, name="user-a", password=PASSWORD):
+async def log_in(gate, sender, name="user-a", password=PASSWORD, mark=None):
     person = Person(gate.url, name, password, f"192.0.2.{sender}")
+    person.cookies = dict(mark or {})
     return await person.submit(await person.send("GET", "/account"))
 
 
-async def guesses(gate, sender, name, count):
-    replies = await asyncio.gather(*(log_in(gate, sender, name, "guess") for _ in range(count)))
+async def guesses(gate, sender, name, count, mark=None):
+    replies = await asyncio.gather(
+        *(log_in(gate, sender, name, "guess", mark) for _ in range(count))
+    )
     return sorted(reply.status for reply in replies)
+
+
+async def marked(gate, name="user-a", mark=None):
+    """The cookies that a browser still has after a sign-in and a restart."""
+    lines = (await log_in(gate, 100, name, mark=mark)).headers.getall("Set-Cookie")
+    return dict(line.partition(";")[0].split("=", 1) for line in lines if "Max-Age" in line)
+
+
+async def lock_out(gate, name="user-a"):
+    for sender in range(1, 7):
+        await guesses(gate, sender, name, 5)
+    assert (await log_in(gate, 7, name)).status == 429
 
 
 @pytest.mark.parametrize("name", ["user-a", "nobody"])
@@ -39,6 +54,44 @@ async def test_guesses_are_throttled_for_each_address_and_overall(gate, name, ad
     assert (await log_in(gate, 7, name)).status == 429
     advance(61)
     assert (await log_in(gate, 1)).status == 303
+
+
+async def test_a_lock_out_spares_the_browsers_that_the_user_has_signed_in_with(gate):
+    own, other = await marked(gate), await marked(gate, "user-b")
+    shared = await marked(gate, "user-b", await marked(gate))
+    altered = {name: value[::-1] for name, value in own.items()}
+    await lock_out(gate)
+    for mark, status in ((own, 303), (shared, 303), (other, 429), (altered, 429)):
+        assert (await log_in(gate, 1, mark=mark)).status == status
+
+
+async def test_guesses_from_known_browsers_are_bounded_too(gate):
+    stolen, *others, last = [await marked(gate) for _ in range(7)]
+    renewed = await marked(gate, mark=stolen)
+    assert await guesses(gate, 1, "user-a", 6, stolen) == [403] * 5 + [429]
+    assert await guesses(gate, 2, "user-a", 1, renewed) == [429]
+    assert (await log_in(gate, 1, mark=last)).status == 303
+    for mark in others:
+        assert await guesses(gate, 1, "user-a", 5, mark) == [403] * 5
+    assert await guesses(gate, 1, "user-a", 1, last) == [429]
+
+
+async def test_a_browser_is_forgotten_with_time_and_with_the_password(gate, restart, advance):
+    old = await marked(gate)
+    advance(179 * 86400)
+    old, recent = await marked(gate, "user-b", old), await marked(gate)
+    advance(2 * 86400)
+    await lock_out(gate)
+    assert [(await log_in(gate, 7, mark=mark)).status for mark in (old, recent)] == [429, 303]
+    changed = {"user-a": {"password_hash": passwords.hash_password(PASSWORD)}}
+    await restart(gate, BEHIND_PROXY, users=changed)
+    assert (await log_in(gate, 7, mark=recent)).status == 429
+
+
+async def test_a_known_browser_needs_no_place_among_the_waiting_addresses(gate, monkeypatch):
+    mark = await marked(gate)
+    monkeypatch.setattr(passwords, "MAX_SENDERS", 0)
+    assert [(await log_in(gate, 1, mark=each)).status for each in (None, mark)] == [503, 303]
 
 
 async def test_a_shared_counter_does_not_tell_which_names_exist(gate, monkeypatch):
