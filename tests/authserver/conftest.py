@@ -4,13 +4,11 @@ import time
 
 import pytest
 
-pytest.register_assert_rewrite("tests.authserver.actors")
-
-from tests.authserver.actors import App, users  # noqa: E402
-from tests.authserver.protected import Accounts, Protected  # noqa: E402
-from tests.store.redis_server import RedisServer  # noqa: E402
-from tests.support.gate import Gate  # noqa: E402
-from tests.support.issuer import without_none  # noqa: E402
+from tests.authserver.actors import App, users
+from tests.authserver.protected import Accounts, Protected
+from tests.store.redis_server import RedisServer
+from tests.support.gate import Gate
+from tests.support.issuer import without_none
 
 SCOPES = {
     "read": {"description": "Read the wiki"},

@@ -2,9 +2,7 @@ import contextlib
 
 import pytest
 
-pytest.register_assert_rewrite("tests.doctor.stage")
-
-from tests.doctor.stage import Ingress, Stage, ToolServer  # noqa: E402
+from tests.doctor.stage import Ingress, Stage, ToolServer
 
 
 @pytest.fixture

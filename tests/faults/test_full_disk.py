@@ -1,15 +1,24 @@
-"""A limit on file sizes stands in for a full disk: it needs no privilege, and it can be lifted."""
+"""A full disk, with no privilege: a small tmpfs in a namespace of the gate's own, or /dev/full.
+
+A limit on file sizes stands in too, since not every machine allows such a namespace.
+"""
 
 import contextlib
+import errno
 import json
 import resource
 import subprocess
 import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
 
 from tests.authserver.actors import App, Person, error_of, users
+from tests.faults.stage import ServedGate
 from tests.support.gate import eventually, tool_call
 from tests.support.processes import free_port
-from tests.support.programs import ROOT
+from tests.support.programs import ROOT, need
 
 
 @contextlib.contextmanager
@@ -19,6 +28,48 @@ def disk_full(gate, at):
     resource.prlimit(pid, kind, (at, before[1]))
     yield
     resource.prlimit(pid, kind, before)
+
+
+def with_small_disk(folder):
+    """What to put before a command, for which `folder` then holds 2 MiB."""
+    mount = 'mount -t tmpfs -o size=2m tmpfs "$0" && exec "$@"'
+    prefix = [need("unshare"), "--map-root-user", "--mount", "sh", "-c", mount, str(folder)]
+    trial = subprocess.run([*prefix, "true"], capture_output=True, text=True, timeout=10)
+    if trial.returncode:
+        pytest.skip(f"this machine allows no mount in a user namespace: {trial.stderr.strip()}")
+    return prefix
+
+
+@contextlib.contextmanager
+def filled(gate, folder):
+    filler = Path(f"/proc/{gate.process.child.pid}/root{folder}/filler")
+    with pytest.raises(OSError) as failure:
+        filler.write_bytes(bytes(3 * 1024 * 1024))
+    assert failure.value.errno == errno.ENOSPC
+    yield
+    filler.unlink()
+
+
+@pytest.fixture
+def new_gate(tmp_path, issuer, upstream):
+    """A gate that has not started yet, so that its command and its output can be changed."""
+
+    def build(issuers=("corp",), **top):
+        wiki = {"upstream": upstream.url, "issuers": list(issuers)}
+        config = {"issuers": {"corp": {"url": issuer.url}}, "routes": {"wiki": wiki}, **top}
+        return ServedGate(tmp_path / "gate", config, issuer)
+
+    return build
+
+
+async def test_calls_go_on_while_the_audit_output_has_no_space(new_gate):
+    gate = new_gate()
+    gate.audit_file.symlink_to("/dev/full")
+    async with gate:
+        assert await gate.outcomes([gate.token(), None] * 10) == {200: 10, (401, "no_token"): 10}
+        await eventually(lambda: "standard output: No space left on device" in gate.process.stderr)
+        assert await gate.outcome(gate.token()) == 200
+    assert "Traceback" not in gate.process.stderr
 
 
 async def test_lost_audit_records_are_counted_and_later_ones_are_whole(start_gate):
@@ -42,13 +93,20 @@ async def test_lost_audit_records_are_counted_and_later_ones_are_whole(start_gat
     gate.assert_unharmed()
 
 
-async def test_store_acknowledges_nothing_that_it_could_not_write(start_gate):
-    gate = await start_gate({"issuers": ["corp", "builtin"]}, auth_server={"users": users()})
+@pytest.mark.parametrize("fault", ["EFBIG", "ENOSPC"])
+async def test_store_acknowledges_nothing_that_it_could_not_write(new_gate, stack, tmp_path, fault):
+    (disk := tmp_path / "disk").mkdir()
+    gate = new_gate(["corp", "builtin"], auth_server={"users": users()}, state_dir=str(disk))
+    no_room = partial(disk_full, gate, 0)
+    if fault == "ENOSPC":
+        gate.process.command[:0] = with_small_disk(disk)
+        no_room = partial(filled, gate, disk)
+    await stack.enter_async_context(gate)
     app = await App(gate.url).register()
     tokens, code = await app.sign_in(), await app.code()
 
     async with gate.bystander(gate.token()):
-        with disk_full(gate, 0):
+        with no_room():
             for reply in (
                 await app.try_register(),
                 await app.redeem(code),
@@ -62,6 +120,8 @@ async def test_store_acknowledges_nothing_that_it_could_not_write(start_gate):
     assert (await app.redeem(code)).status == (await app.refresh(tokens)).status == 200
     assert (await app.post("/revoke", token=tokens["refresh_token"])).status == 200
     assert await gate.outcome(tokens["access_token"]) == (401, "token_revoked")
+    if fault == "ENOSPC":  # The limit on file sizes stops the audit records too.
+        assert "database or disk is full" in gate.process.stdout
     gate.assert_unharmed(70)  # Two threads may each keep the 19 MiB of a password's hash.
 
 

@@ -5,12 +5,10 @@ from contextlib import ExitStack
 
 import pytest
 
-pytest.register_assert_rewrite("tests.peers.gates", "tests.peers.scenarios")
-
-from tests.peers.clients import Driver  # noqa: E402
-from tests.peers.gates import ExchangingGate  # noqa: E402
-from tests.peers.issuer import Issuer  # noqa: E402
-from tests.peers.upstreams import UPSTREAMS, Upstream  # noqa: E402
+from tests.peers.clients import Driver
+from tests.peers.gates import ExchangingGate
+from tests.peers.issuer import Issuer
+from tests.peers.upstreams import UPSTREAMS, Upstream
 
 
 def started_on_demand(kind, tmp_path_factory):

@@ -1,0 +1,6 @@
+import pytest
+
+# Here, since it is imported first: tests in one folder use the modules of another.
+pytest.register_assert_rewrite(
+    "tests.authserver.actors", "tests.doctor.stage", "tests.peers.gates", "tests.peers.scenarios"
+)

@@ -1,6 +1,8 @@
 """Child processes on loopback ports, the gate among them."""
 
+import atexit
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -17,14 +19,25 @@ from tests.support.programs import ROOT
 
 SECRET_KEY = "a-key-for-tests-0123456789abcdefghijklmnop"
 
-# Below the kernel's range for outgoing connections, and apart for each test process.
-_WORKER = os.environ.get("PYTEST_XDIST_WORKER")
-_SLOT = (os.getppid() + int(_WORKER.removeprefix("gw")) if _WORKER else os.getpid()) % 100
-_PORTS = itertools.cycle(range(10_000 + _SLOT * 200, 10_200 + _SLOT * 200))
+# Below the kernel's range for outgoing connections.
+_FIRST_PORT, _BLOCKS, _BLOCK_SIZE = 10_000, 100, 200
+
+
+@functools.cache
+def _block():
+    """Ports for this process alone. It claims them by keeping the first one bound."""
+    claim = socket.socket()
+    atexit.register(claim.close)
+    for number in range(os.getpid(), os.getpid() + _BLOCKS):
+        first = _FIRST_PORT + number % _BLOCKS * _BLOCK_SIZE
+        with contextlib.suppress(OSError):
+            claim.bind(("127.0.0.1", first))
+            return itertools.cycle(range(first + 1, first + _BLOCK_SIZE))
+    raise RuntimeError("no free block of ports")
 
 
 def free_port():
-    for port in itertools.islice(_PORTS, 200):
+    for port in itertools.islice(_block(), _BLOCK_SIZE):
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             probe.bind(("127.0.0.1", port))
