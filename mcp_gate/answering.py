@@ -15,6 +15,7 @@ from mcp_gate.legacy import LegacyStream, endpoint_event
 from mcp_gate.listening import ListeningStreams, Right
 from mcp_gate.model import Caller, Message
 from mcp_gate.policy.listing import ListFilter
+from mcp_gate.policy.policy import Decision
 from mcp_gate.protocol.headers import SESSION_ID
 from mcp_gate.relay.delivery import CUT_STREAM, SMALL, Delivery
 from mcp_gate.relay.rewriting import rewritten
@@ -22,7 +23,7 @@ from mcp_gate.relay.upstream import Answer, Outbound, Prefixed
 from mcp_gate.responses import ALWAYS
 from mcp_gate.routes import Route
 from mcp_gate.telemetry.audit import Trail
-from mcp_gate.wire import WholeResponse
+from mcp_gate.wire import Response, WholeResponse
 
 
 class Answering:
@@ -56,9 +57,9 @@ class Answering:
         outbound: Outbound,
         answer: Answer,
         trail: Trail,
-    ) -> web.StreamResponse:
+    ) -> Response:
         caller, message = outbound.caller, outbound.message
-        answer.headers.extend(ALWAYS)
+        answer.headers.update(ALWAYS)
         if answer.session:
             sealed = route.sessions.seal(answer.session, caller)
             if route.is_legacy:
@@ -69,9 +70,9 @@ class Answering:
             if lists := ListFilter.needed(route.policy, caller, message, shared):
                 answer = rewritten(answer, lists)
         if isinstance(answer.body, bytes) and len(answer.body) <= SMALL:
-            if answer.body[-1:] not in b"\r\n" and answer.is_events:
+            if answer.is_events and answer.body[-1:] not in b"\r\n":
                 raise Refusal(Reason.upstream_broken, CUT_STREAM)
-            return WholeResponse.to(request, answer.status, answer.headers, answer.body)
+            return WholeResponse(request, answer.status, answer.headers, answer.body)
 
         delivery = Delivery(request, answer)
         if not answer.is_events:
@@ -91,7 +92,7 @@ class Answering:
         answer: Answer,
         sealed: str,
         trail: Trail,
-    ) -> web.StreamResponse:
+    ) -> Response:
         stream = LegacyStream(
             outbound.caller,
             lambda: self.routes.get(route.name, route).policy,
@@ -129,23 +130,24 @@ class Answering:
         if trail.refusal:
             delivery.end_early()
 
-    async def readmit(self, name: str, caller: Caller, message: Message) -> None:
+    async def readmit(self, name: str, caller: Caller, message: Message) -> Decision:
+        """The decision under the configuration and the token's standing as they are now."""
         if (route := self.routes.get(name)) is None:
             raise Refusal(Reason.no_route, "a reload removed the route")
         if time.time() >= caller.expires_at:  # No need to trouble the issuer.
             raise Refusal(Reason.token_expired)
-        route.policy.authorize(await route.authenticator.identify(caller.token), message)
+        return route.policy.authorize(await route.authenticator.identify(caller.token), message)
 
 
 async def _finish(
     delivery: Delivery, relay: Callable[[], Awaitable[None]], trail: Trail
-) -> web.StreamResponse:
+) -> Response:
     """Once the answer has begun, the only way to refuse is to break it off."""
     trail.status = delivery.response.status
     try:
         await relay()
     except Exception as error:
-        if not delivery.response.prepared:
+        if not delivery.has_begun:
             raise
         trail.refusal = as_refusal(error)
         delivery.break_off()

@@ -14,10 +14,11 @@ from mcp_gate.origins import ANY_ORIGIN
 from mcp_gate.protocol.forwarding import client_address
 from mcp_gate.responses import json_response, refusal_response
 from mcp_gate.telemetry.audit import Span, Trail
+from mcp_gate.wire import Response
 
 log = logging.getLogger(__name__)
 
-Page = Callable[[web.BaseRequest, Trail], Awaitable[web.StreamResponse]]
+Page = Callable[[web.BaseRequest, Trail], Awaitable[Response]]
 Refuse = Callable[[web.BaseRequest, Trail, Refusal], web.Response]
 
 
@@ -52,7 +53,7 @@ class Door:
         self._record = record
         self._start_span = start_span
 
-    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def handle(self, request: web.BaseRequest) -> Response:
         site, address = self.site, request.remote
         path = request.rel_url.raw_path.removesuffix("/")
         entry = site.entries.get(path) or self._own_entry(path)
@@ -76,7 +77,7 @@ class Door:
             # Else task, exception and frames form a cycle that keeps the request and its token.
             cancellation.__traceback__ = cancellation.__context__ = None
             reason = Reason.shutting_down if self.is_draining else Reason.client_disconnected
-            trail.refusal = Refusal(reason)
+            trail.refusal = Refusal(reason, *cancellation.args)
             raise
         finally:
             if entry.is_recorded:

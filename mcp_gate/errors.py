@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from enum import Enum, unique
 
+METHODS = "GET, POST, DELETE"  # Those of an MCP endpoint.
+
 
 @unique
 class Reason(Enum):
@@ -98,7 +100,8 @@ class Refusal(Exception):
     """Raised by any stage to end a request.
 
     `detail` is for the operator. A client sees it only where it describes the client's own
-    malformed request. `scopes` are those the call needs beyond the route's own.
+    malformed request. `scopes` are those the call needs beyond the route's own. `allow` lists the
+    methods that would do, after a 405.
     """
 
     def __init__(
@@ -108,12 +111,14 @@ class Refusal(Exception):
         *,
         scopes: Sequence[str] = (),
         retry_after: float = 0,
+        allow: str = METHODS,
     ) -> None:
         super().__init__(reason.name, detail)
         self.reason = reason
         self.detail = detail
         self.scopes = scopes
         self.retry_after = retry_after
+        self.allow = allow
 
 
 class SetupError(Exception):

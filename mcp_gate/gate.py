@@ -15,9 +15,10 @@ from mcp_gate.protocol.mirror import check_mirrored
 from mcp_gate.protocol.urls import RESOURCE_METADATA_PATH
 from mcp_gate.quotas import Occupancy, Seat
 from mcp_gate.relay.upstream import Answer, Outbound
-from mcp_gate.responses import json_response, own_response, refusal_response
+from mcp_gate.responses import json_response, own_response
 from mcp_gate.routes import Route
 from mcp_gate.telemetry.audit import Trail
+from mcp_gate.wire import Response
 
 
 class Gate:
@@ -40,7 +41,7 @@ class Gate:
 
     async def _proxy(
         self, route: Route, limits: LimitsConfig, request: web.BaseRequest, trail: Trail
-    ) -> web.StreamResponse:
+    ) -> Response:
         trail.route, method = route.name, request.method
         cors = route.origins.check(request)
         if method == "OPTIONS":
@@ -58,8 +59,9 @@ class Gate:
             trail.message = message
             check_mirrored(message, headers.get("mcp-method"), headers.get("mcp-name"))
             if seat.has_waited:  # A body can be held back until its sender has lost access.
-                await self._answering.readmit(route.name, caller, message)
-            decision = route.policy.authorize(caller, message)
+                decision = await self._answering.readmit(route.name, caller, message)
+            else:
+                decision = route.policy.authorize(caller, message)
             session = route.sessions.open(request, headers, caller)
             if route.rate_limits:
                 await route.rate_limits.charge(caller, message, decision)
@@ -72,7 +74,7 @@ class Gate:
                 sending = self._answering.post_legacy(route, outbound, sending)
             answer = await sending
             if cors:
-                answer.headers.extend(cors)
+                answer.headers.update(cors)
             return await self._answering.deliver(route, request, outbound, answer, trail)
         finally:
             seat.leave()
@@ -103,10 +105,7 @@ async def public_document(
 ) -> web.Response:
     """Any web page may read it."""
     if request.method not in ("GET", "HEAD", "OPTIONS"):
-        trail.refusal = Refusal(Reason.method_not_allowed)
-        response = refusal_response(trail.refusal)
-        response.headers.update(ANY_ORIGIN, Allow="GET, HEAD, OPTIONS")
-        return response
+        raise Refusal(Reason.method_not_allowed, allow="GET, HEAD, OPTIONS")
     trail.admitted = True
     if request.method == "OPTIONS":
         return own_response(204, b"", ANY_ORIGIN, preflight_headers(request))

@@ -27,6 +27,7 @@ PAUSE = 0.002
 # Hears of each chunk that a slow or large body adds to memory, and may refuse.
 Hold = Callable[[int], None]
 
+_BACKSLASH = ord("\\")
 _NO_MESSAGE = Message()
 _SCANNER = ThreadPoolExecutor(1, "scanner")
 
@@ -66,7 +67,7 @@ async def read_message(request: web.BaseRequest, limit: int, token: Secret, hold
     if await _apart(token.occurs_in, body) if is_large else token.occurs_in(body):
         raise Refusal(Reason.token_in_message, "it is in the body")
     message = await _apart(jsonrpc.parse, body) if is_large else jsonrpc.parse(body)
-    for call in message.calls if b"\\" in body else ():  # What is recorded, with escapes undone.
+    for call in message.calls if _BACKSLASH in body else ():  # What is recorded, unescaped.
         if token.occurs_in(f"{call.method} {call.name}"):
             raise Refusal(Reason.token_in_message, "it is in the body")
     return message
@@ -103,16 +104,17 @@ async def _await_body(request: web.BaseRequest, limit: int, hold: Hold | None) -
     expects = request.headers.get("Expect", "").lower() == "100-continue"
     if expects and request.version == HttpVersion11 and request.transport:
         request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-    chunks, size = [], 0
+    content, chunks, size = request.content, [], 0
     start = asyncio.get_running_loop().time() + BODY_GRACE
     async with asyncio.timeout_at(start) as deadline:
-        async for chunk in request.content.iter_any():
-            chunks.append(chunk)
+        while not content.at_eof():
+            if size:
+                deadline.reschedule(start + size / BODY_RATE)
+            chunks.append(chunk := await content.readany())
             size += len(chunk)
             _check_size(size, limit)
             if hold:
                 hold(len(chunk))
-            deadline.reschedule(start + size / BODY_RATE)
     return b"".join(chunks)
 
 

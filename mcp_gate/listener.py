@@ -7,17 +7,16 @@ import ssl
 import sys
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 from aiohttp import web
-from aiohttp.http import RawRequestMessage
 
 from mcp_gate.accept_queue import empty_accept_queue
 from mcp_gate.config.fields import Address
 from mcp_gate.errors import Reason, Refusal, SetupError
 from mcp_gate.responses import refusal_response
 from mcp_gate.telemetry.audit import Trail
-from mcp_gate.wire import InlineRequests, Outbox, ResumesOnlyIfPaused
+from mcp_gate.wire import InlineRequests, Outbox, Request, Response, ResumesOnlyIfPaused
 
 MAX_HEADER_FIELD = 32 * 1024 + 64  # A token of 32 KiB, with its field's name and scheme.
 MAX_HEADERS = 100
@@ -30,11 +29,11 @@ KEEP_ALIVE = 75.0
 # At shutdown, a connection that was just accepted has this long to bring its request.
 LAST_CALL = 0.05
 
-Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+Handler = Callable[[web.BaseRequest], Awaitable[Response]]
 
 
 class _Connection(ResumesOnlyIfPaused, web.RequestHandler):
-    __slots__ = ("_head_size", "_server", "_stalled", "has_paused", "outbox")
+    __slots__ = ("_head_size", "_server", "_stalled", "has_paused", "outbox", "remote")
 
     def __init__(self, server: "_Server") -> None:
         super().__init__(
@@ -55,6 +54,7 @@ class _Connection(ResumesOnlyIfPaused, web.RequestHandler):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
+        self.remote = self.peername[0] if self.peername else None
         if sys.version_info < (3, 12):
             self._loop = InlineRequests(self._loop)  # type: ignore[assignment]
 
@@ -98,7 +98,12 @@ class _Connection(ResumesOnlyIfPaused, web.RequestHandler):
         if self._stalled:
             self._stalled.cancel()
         loop = asyncio.get_running_loop()
-        self._stalled = loop.call_later(KEEP_ALIVE, transport.abort) if transport else None
+        self._stalled = loop.call_later(KEEP_ALIVE, self._drop, transport) if transport else None
+
+    def _drop(self, transport: asyncio.Transport) -> None:
+        if self._task_handler:
+            self._task_handler.cancel(f"it read nothing for {KEEP_ALIVE:g} s")
+        transport.abort()
 
     def _head_grew(self, size: int) -> None:
         """Anyone can begin a request and never end it, so the memory for that is rationed."""
@@ -132,19 +137,13 @@ class _Connection(ResumesOnlyIfPaused, web.RequestHandler):
 class _Server(web.Server):
     def __init__(self, handler: Handler, record: Callable[[Trail], None]) -> None:
         # In MCP 2026-07-28 a disconnect is how a client cancels.
-        super().__init__(handler, request_factory=self._request, handler_cancellation=True)
+        super().__init__(cast("Any", handler), request_factory=Request, handler_cancellation=True)
         self.record = record
         self.unfinished_heads = 0
         self.outbox = Outbox()
 
     def __call__(self) -> web.RequestHandler:
         return _Connection(self)
-
-    def _request(self, message: RawRequestMessage, *parts: Any) -> web.BaseRequest:
-        """A host in the request line means nothing to the gate, and a bad one would raise here."""
-        if message.url.absolute:
-            message = message._replace(url=message.url.relative())
-        return web.BaseRequest(message, *parts, self._loop)  # type: ignore[call-arg, arg-type]
 
 
 @contextlib.asynccontextmanager

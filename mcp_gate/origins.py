@@ -5,10 +5,9 @@ from collections.abc import Iterable, Mapping
 
 from aiohttp import web
 
-from mcp_gate.errors import Reason, Refusal, excerpt
+from mcp_gate.errors import METHODS, Reason, Refusal, excerpt
 from mcp_gate.protocol import urls
 
-METHODS = "GET, POST, DELETE"
 ANY_ORIGIN = {"Access-Control-Allow-Origin": "*"}
 
 _EXPOSED = "WWW-Authenticate, Mcp-Session-Id, Mcp-Protocol-Version, Retry-After"

@@ -5,27 +5,23 @@ from collections.abc import Mapping
 
 import msgspec
 from aiohttp import web
-from multidict import CIMultiDict
 
-from mcp_gate.errors import Reason, Refusal
+from mcp_gate.errors import Refusal
 from mcp_gate.model import Message
-from mcp_gate.origins import METHODS
 from mcp_gate.protocol import jsonrpc
 from mcp_gate.protocol.headers import JSON
 
 RETRY_AFTER = 2
 
-ALWAYS = CIMultiDict(
-    {
-        # Upstreams share an origin with the gate, so nothing they send may run as a page.
-        "Content-Security-Policy": "sandbox",
-        "X-Content-Type-Options": "nosniff",
-        # Whatever an upstream without authentication says, no shared cache may keep its answers.
-        "Cache-Control": "no-store, no-transform",
-        "X-Accel-Buffering": "no",
-        "Server": "mcp-gate",
-    }
-)
+ALWAYS = {
+    # Upstreams share an origin with the gate, so nothing they send may run as a page.
+    "Content-Security-Policy": "sandbox",
+    "X-Content-Type-Options": "nosniff",
+    # Whatever an upstream without authentication says, no shared cache may keep its answers.
+    "Cache-Control": "no-store, no-transform",
+    "X-Accel-Buffering": "no",
+    "Server": "mcp-gate",
+}
 
 # For these the detail describes the client's own request and nothing of the gate's set-up.
 _EXPLAINED = (400, 413, 415)
@@ -58,7 +54,7 @@ def refusal_response(
         response.headers["WWW-Authenticate"] = challenge
     with_retry_after(response, refusal)
     if reason.status == 405:
-        response.headers["Allow"] = "GET" if reason is Reason.legacy_transport else METHODS
+        response.headers["Allow"] = refusal.allow
     return response
 
 

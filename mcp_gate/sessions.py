@@ -70,7 +70,7 @@ class LegacySessions(Sessions):
             return None
         if request.method != "POST" or SESSION_PARAMETER not in request.query:
             # Clients that tried streamable HTTP first take this as their cue to fall back.
-            raise Refusal(Reason.legacy_transport)
+            raise Refusal(Reason.legacy_transport, allow="GET")
         return self._unseal(request.query[SESSION_PARAMETER], caller)
 
     def _owner(self, caller: Caller) -> bytes:

@@ -85,6 +85,42 @@ async def test_upstream_cannot_set_cookies_challenges_or_policy(start_gate, upst
     assert "Cookie" not in upstream.seen[1].headers
 
 
+async def test_client_reads_repeated_answer_headers_as_the_gate_did(gate, upstream):
+    upstream.handler = writing(
+        b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\nContent-Type: text/event-stream\r\n"
+        b"Allow: GET\r\nALLOW: POST\r\nContent-Length: 2\r\n\r\n{}"
+    )
+    headers = (await gate.send(gate.token())).headers
+    assert headers.getall("Content-Type") == ["application/json"]
+    assert headers.getall("Allow") == ["GET, POST"]
+
+
+async def test_credential_replaces_a_client_header_in_any_letter_case(start_gate, upstream):
+    gate = await start_gate({"credential": {"type": "static", "headers": {"USER-Agent": "gate"}}})
+    await gate.send(gate.token(), headers={"User-Agent": "client"})
+    assert upstream.seen[0].headers.getall("User-Agent") == ["gate"]
+
+
+async def test_upstream_trailer_never_reaches_the_next_caller(gate, upstream):
+    async def with_trailer(request):
+        request.transport.write(
+            b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n0\r\nMcp-Private: a\r\n\r\n"
+            if len(upstream.seen) == 1
+            else b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n"
+        )
+        peers.append(request.transport.get_extra_info("peername"))
+        return Unsent()
+
+    class Unsent(web.Response):
+        async def prepare(self, request):
+            self._keep_alive = self._eof_sent = True
+
+    upstream.handler, peers = with_trailer, []
+    assert await gate.outcome(gate.token()) == 200
+    reply = await gate.send(gate.token(sub="user-b"))
+    assert (reply.status, reply.headers.get("Mcp-Private"), peers[0]) == (200, None, peers[1])
+
+
 async def test_upstream_url_is_sent_as_written(start_gate, upstream):
     gate = await start_gate({"upstream": f"{upstream.origin}/a/%2e%2e/b%2Fc?key=a%20b"})
     await gate.send(gate.token())

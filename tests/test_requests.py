@@ -288,6 +288,26 @@ async def test_pipelined_requests_are_answered_in_order(gate):
     assert re.findall(rb"HTTP/1.1 (\d+)", answers) == [b"200", b"200", b"401", b"200", b"401"]
 
 
+@pytest.mark.parametrize("path", ["/wiki/mcp", "/healthz"])
+async def test_trailer_never_becomes_a_header_of_the_next_request(gate, upstream, path):
+    start = head("junk", "Transfer-Encoding: chunked", target=path).replace("close", "keep-alive")
+    first = f"{start}0\r\nMcp-Planted: 1\r\n\r\n"
+    answers = await gate.raw(first + head(gate.token(), f"Content-Length: {len(CALL)}") + CALL)
+    assert b"\r\nConnection: close\r\n" in answers
+    assert (answers.count(b"HTTP/1.1 "), upstream.seen) == (1, [])
+
+
+async def test_chunked_call_is_served_as_the_last_on_its_connection(gate, upstream):
+    start = head(gate.token(), "Transfer-Encoding: chunked").replace("close", "keep-alive")
+    answer = await gate.raw(f"{start}{len(CALL):x}\r\n{CALL}\r\n0\r\nMcp-Late: 1\r\n\r\n")
+    assert answer.startswith(b"HTTP/1.1 200 ")
+    assert b"\r\nConnection: close\r\n" in answer
+    assert (upstream.seen[0].body, upstream.seen[0].headers.get("Mcp-Late")) == (
+        CALL.encode(),
+        None,
+    )
+
+
 async def test_other_methods_are_not_relayed(gate, upstream):
     reply = await gate.send(gate.token(), method="PUT")
     assert (reply.status, reply.headers["Allow"]) == (405, "GET, POST, DELETE")

@@ -9,7 +9,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from mcp_gate import listening
+from mcp_gate import listener, listening
 from mcp_gate.quotas import Seat
 from mcp_gate.relay import delivery
 from tests.support.gate import eventually, rpc
@@ -99,12 +99,12 @@ async def test_large_plain_answer_that_breaks_off_is_not_complete(gate, upstream
 
 async def test_silent_call_is_cut_off_but_a_listening_stream_is_not(start_gate, feed):
     gate = await start_gate({"stream_timeout": "200ms", "timeout": "200ms"})
-    async with gate.open(gate.token(), method="GET") as listener:
+    async with gate.open(gate.token(), method="GET") as stream:
         with pytest.raises(aiohttp.ClientPayloadError):
             await gate.send(gate.token())
         await asyncio.sleep(0.1)
         feed(b"data: a\n\n")
-        assert await listener.content.readexactly(9) == b"data: a\n\n"
+        assert await stream.content.readexactly(9) == b"data: a\n\n"
 
 
 @pytest.mark.parametrize("begun", [False, True])
@@ -135,7 +135,7 @@ async def test_dropped_stream_is_freed_without_the_cycle_collector(gate):
 
 
 async def test_slow_reader_holds_the_upstream_back_and_is_dropped(gate, upstream, monkeypatch):
-    monkeypatch.setattr(delivery, "WRITE_TIMEOUT", 0.5)
+    monkeypatch.setattr(listener, "KEEP_ALIVE", 0.5)
     written = 0
 
     async def flood(request):

@@ -187,7 +187,9 @@ def _decode_counting(data: bytes | Raw, limit: int) -> _Pairs:
 
 def _unambiguous(pairs: _Pairs, known: frozenset[str]) -> dict[str, Raw]:
     """The object by lower-case name, provided that every parser finds the same members in it."""
-    members = dict(zip(map(str.lower, pairs), pairs.values()))  # noqa: B905
+    members = {}
+    for key, value in pairs.items():
+        members[key.lower()] = value
     if len(members) != len(pairs):
         raise _invalid("a member is repeated, or differs from another only in letter case")
     spelt = "".join(pairs)

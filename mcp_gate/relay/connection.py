@@ -8,14 +8,14 @@ cookies, redirects, proxies, decompression or default headers, so none of those 
 import asyncio
 import math
 import ssl
-from functools import partial
+from functools import cached_property, partial
 from typing import Self
 
 import aiohttp
 from aiohttp.client_proto import ResponseHandler
+from aiohttp.client_reqrep import ConnectionKey
 from aiohttp.connector import Connection
 from aiohttp.http import HttpProcessingError, RawResponseMessage
-from multidict import CIMultiDict
 from yarl import URL
 
 from mcp_gate.errors import Reason, Refusal
@@ -42,7 +42,7 @@ class _Protocol(ResumesOnlyIfPaused, ResponseHandler):
         self._alarm_at = math.inf
 
     def expect_answer(self, seconds: float) -> None:
-        # A new parser: the last may hold the start of a surplus answer, meant for someone else.
+        # A new parser: the last may hold a trailer or a surplus answer, meant for someone else.
         self.set_response_params(
             read_until_eof=True, auto_decompress=False, read_bufsize=BUFFER, max_field_size=BUFFER
         )
@@ -118,18 +118,23 @@ class Response:
         return protocol is not None and isinstance(protocol.exception(), OSError)
 
 
+class _Address(aiohttp.ClientRequest):
+    """Never sent: the pool reads only the address and the TLS settings from it."""
+
+    @cached_property
+    def connection_key(self) -> ConnectionKey:
+        return super().connection_key
+
+
 class Server:
     """Where an upstream listens."""
 
     def __init__(self, pool: aiohttp.BaseConnector, url: URL, tls: ssl.SSLContext | None) -> None:
         self._pool = pool
-        # Never sent: the pool reads only the address and the TLS settings from it.
-        self._address = aiohttp.ClientRequest(
-            "GET", url, loop=asyncio.get_running_loop(), ssl=tls or True
-        )
+        self._address = _Address("GET", url, loop=asyncio.get_running_loop(), ssl=tls or True)
 
     async def request(
-        self, method: str, target: str, headers: CIMultiDict[str], body: bytes, timeout: float
+        self, method: str, target: str, headers: dict[str, str], body: bytes, timeout: float
     ) -> Response:
         for _ in range(MAX_DISCARDS):
             try:
@@ -143,10 +148,10 @@ class Server:
             connection.close()
         else:
             raise Refusal(Reason.upstream_broken, "the upstream speaks before it is asked")
-        protocol.expect_answer(timeout)
         try:
             # Not drained: the body is in memory anyway, and the answer may come before its end.
             protocol.outbox.send(protocol.transport, f"{method} {target} HTTP/1.1", headers, body)
+            protocol.expect_answer(timeout)
             head, payload = await protocol.read()
             while 100 <= head.code < 200 and head.code != 101:
                 head, payload = await protocol.read()

@@ -9,39 +9,47 @@ from aiohttp import HttpVersion11, web
 from mcp_gate.errors import Reason, Refusal
 from mcp_gate.protocol import sse
 from mcp_gate.relay.upstream import Answer, Prefixed
+from mcp_gate.wire import StreamedResponse
 
 KEEP_ALIVE_EVERY = 15.0
-WRITE_TIMEOUT = 60.0
 # A plain answer up to this size is awaited whole, so that it becomes a 502 if it breaks off.
 SMALL = 64 * 1024
 CUT_STREAM = "the event stream ended in the middle of a line"
 
 
 class Delivery:
-    """An answer that is not all here yet, or is too large for one write."""
+    """An answer that is not all here yet, or is too large for one write.
+
+    The listener drops a client that does not read. The upstream's silences are watched here, by
+    one timer that is moved only when it rings: a timer for each read would cost more than the read.
+    """
 
     def __init__(self, request: web.BaseRequest, answer: Answer) -> None:
-        self.response = web.StreamResponse(status=answer.status, headers=answer.headers)
         self.is_events = answer.is_events
+        if self.is_events:
+            answer.headers.pop("Content-Length", None)
+        self.response = StreamedResponse(request, answer.status, answer.headers)
         self._request = request
         self._body = Prefixed(answer.body) if isinstance(answer.body, bytes) else answer.body
         # Comments can only go into a stream whose bytes the gate can read and may add to.
         is_readable = self.is_events and "Content-Encoding" not in answer.headers
         self._position = sse.Position() if is_readable else None
-        if request.version < HttpVersion11:  # With no chunks, closing is what ends the body.
-            self.response.force_close()
-        if self.is_events:
-            self.response.headers.popall("Content-Length", None)
+        self._loop = asyncio.get_running_loop()
+        self._silent_since: float | None = None
+        self.has_begun = False
 
     async def run(self, max_silence: float) -> None:
         """Relay to the end. A Refusal or cancellation leaves the client's connection as it is."""
-        start = b"" if self.is_events else await self._start_of_body(max_silence)
-        await self.response.prepare(self._request)
-        await self._write(start)
-        while chunk := await self._read(max_silence):
-            await self._write(chunk)
-        if self._position and self._position.in_line:
-            raise Refusal(Reason.upstream_broken, CUT_STREAM)
+        try:
+            async with asyncio.timeout(None) as scope:
+                self._set_timer(0, max_silence, scope)
+                try:
+                    await self._relay()
+                finally:
+                    self._timer.cancel()
+        except TimeoutError:
+            detail = f"the answer stalled for {max_silence:g} s"
+            raise Refusal(Reason.upstream_timeout, detail) from None
 
     def close(self) -> None:
         self._body.close()
@@ -62,31 +70,40 @@ class Delivery:
             )
         transport.abort()
 
-    async def _start_of_body(self, max_silence: float) -> bytes:
+    async def _relay(self) -> None:
+        start = b"" if self.is_events else await self._start_of_body()
+        self.has_begun = True
+        writer = await self.response.begin()
+        await writer.write(start)
+        while chunk := await self._read():
+            if self._position:
+                self._position.advance(chunk)
+            await writer.write(chunk)
+        if self._position and self._position.in_line:
+            raise Refusal(Reason.upstream_broken, CUT_STREAM)
+
+    async def _start_of_body(self) -> bytes:
         start = b""
-        while len(start) <= SMALL and (chunk := await self._read(max_silence)):
+        while len(start) <= SMALL and (chunk := await self._read()):
             start += chunk
         return start
 
-    async def _read(self, max_silence: float) -> bytes:
-        silence = 0.0
-        while silence < max_silence:
-            wait = min(KEEP_ALIVE_EVERY, max_silence - silence)
-            try:
-                async with asyncio.timeout(wait):
-                    return await self._body.read()
-            except TimeoutError:
-                silence += wait
-            if self._position and self._position.between_events:
-                await self._write(sse.KEEP_ALIVE)
-        raise Refusal(Reason.upstream_timeout, f"the answer stalled for {max_silence:g} s")
+    async def _read(self) -> bytes:
+        self._silent_since = self._loop.time()
+        chunk = await self._body.read()
+        self._silent_since = None
+        return chunk
 
-    async def _write(self, chunk: bytes) -> None:
-        if self._position:
-            self._position.advance(chunk)
-        try:
-            async with asyncio.timeout(WRITE_TIMEOUT):
-                await self.response.write(chunk)
-        except TimeoutError:
-            detail = f"it read nothing for {WRITE_TIMEOUT:g} s"
-            raise Refusal(Reason.client_disconnected, detail) from None
+    def _set_timer(self, silence: float, limit: float, scope: asyncio.Timeout) -> None:
+        wait = min(KEEP_ALIVE_EVERY - silence % KEEP_ALIVE_EVERY, limit - silence)
+        self._timer = self._loop.call_later(wait, self._ring, limit, scope)
+
+    def _ring(self, limit: float, scope: asyncio.Timeout) -> None:
+        # A timer may ring a moment early.
+        silence = self._loop.time() + 0.002 - self._silent_since if self._silent_since else 0
+        if silence >= limit:
+            scope.reschedule(0)
+            return
+        if silence >= KEEP_ALIVE_EVERY and self._position and self._position.between_events:
+            self.response.write_now(sse.KEEP_ALIVE)
+        self._set_timer(silence, limit, scope)

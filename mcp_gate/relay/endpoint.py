@@ -4,7 +4,6 @@ import logging
 import re
 
 import aiohttp
-from multidict import CIMultiDict
 from yarl import URL
 
 from mcp_gate.config.routes import RouteConfig
@@ -40,14 +39,14 @@ class Endpoint:
 
         `target` is a path and query on the same server, in place of the configured ones.
         """
-        sent = CIMultiDict(Host=self._host)
-        sent.extend(headers)
+        sent = {"Host": self._host, **headers}
         sent["Accept-Encoding"] = "identity"  # Else no comment could go between two events.
         if body:
             sent["Content-Type"] = JSON
             sent["Content-Length"] = str(len(body))
-        if credential.headers:
-            sent.update(credential.headers)
+        for name, value in credential.headers.items():
+            sent.pop(name.lower(), None)
+            sent[name] = value
 
         asked = target or self._target
         response = await self._server.request(method, asked, sent, body, self._timeout)

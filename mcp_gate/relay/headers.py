@@ -1,9 +1,7 @@
 """Which headers cross the gate. Both ways it is an allow-list: what is forgotten leaks nothing."""
 
 import re
-from collections.abc import Collection, Iterable
-
-from multidict import CIMultiDict
+from collections.abc import Callable, Collection, Iterable
 
 from mcp_gate.errors import Reason, Refusal, excerpt
 from mcp_gate.model import Secret
@@ -22,7 +20,6 @@ _TO_UPSTREAM = frozenset(
         "user-agent",
     }
 )
-_LISTS = frozenset({"accept", "accept-language", "tracestate"})
 _TO_CLIENT = frozenset(
     {
         "allow",
@@ -33,34 +30,45 @@ _TO_CLIENT = frozenset(
         "retry-after",
     }
 )
-_USUAL = ("authorization", "connection", "content-length", "content-type", "date", "host", "server")
+_LISTS = frozenset(
+    {"accept", "accept-language", "allow", "content-encoding", "content-language", "tracestate"}
+)
+_USUAL = (
+    *("accept-encoding", "authorization", "cache-control", "connection", "date", "host"),
+    *("keep-alive", "server", "transfer-encoding", "vary", "x-forwarded-for", "x-forwarded-host"),
+    *("x-forwarded-proto", "x-real-ip", "x-request-id", *_TO_UPSTREAM, *_TO_CLIENT),
+)
 # CGI-style servers read `Mcp-Session_Id` as `Mcp-Session-Id`, so only parameter names, which
 # no other header can be mistaken for, may hold more than letters, digits and hyphens.
 _MCP = re.compile(r"mcp-(?:param-.+|[a-z0-9-]+)").fullmatch
 
-
 RawHeaders = Iterable[tuple[bytes, bytes]]
 
 
-class _Names(dict[bytes, str]):
-    """For a header name as sent, its lower-case form if it may pass, or else "".
+class _Names:
+    """For a header name as sent, the gate's one spelling of it if it may pass, or else "".
 
     The usual spellings are worked out beforehand. Others are not remembered, so it cannot grow.
     """
 
-    def __init__(self, allowed: frozenset[str], barred: str = "") -> None:
-        self._allowed, self._barred = allowed, barred
-        for name in (*allowed, *_USUAL, "mcp-session-id"):
-            for spelling in (name, name.title(), name.title().replace("Mcp", "MCP")):
-                self[spelling.encode()] = self[spelling.encode()]
+    def __init__(
+        self, allowed: frozenset[str], spell: Callable[[str], str] = str, barred: str = ""
+    ) -> None:
+        self._allowed, self._spell, self._barred = allowed, spell, barred
+        self.usual = {
+            spelling.encode(): self.of(spelling.encode())
+            for name in (*allowed, *_USUAL)
+            for spelling in (name, name.title(), name.title().replace("Mcp", "MCP"))
+        }
 
-    def __missing__(self, sent: bytes) -> str:
+    def of(self, sent: bytes) -> str:
         name = sent.decode("latin-1").lower()
-        return name if name != self._barred and (name in self._allowed or _MCP(name)) else ""
+        passes = name != self._barred and (name in self._allowed or _MCP(name))
+        return self._spell(name) if passes else ""
 
 
 _DEFAULT_NAMES = _Names(_TO_UPSTREAM)
-_ANSWER_NAMES = _Names(_TO_CLIENT, barred="mcp-session-id")
+_ANSWER_NAMES = _Names(_TO_CLIENT, str.title, barred="mcp-session-id")
 
 
 class ForwardedHeaders:
@@ -69,14 +77,14 @@ class ForwardedHeaders:
 
     def pick(self, headers: RawHeaders, token: Secret) -> dict[str, str]:
         """The client's headers that an upstream may see, by lower-case name."""
-        names = self._names
+        usual = self._names.usual
         picked: dict[str, str] = {}
         for sent, raw in headers:
-            if not (name := names[sent]):
+            if not (name := usual[sent] if sent in usual else self._names.of(sent)):
                 continue
             if not raw.isascii() and name.startswith("mcp-"):
                 raise Refusal(Reason.header_mismatch, "an Mcp header is not ASCII")
-            value = raw.decode(errors="replace")
+            value = raw.decode("utf-8", "replace")
             if name in picked:
                 if name not in _LISTS:
                     raise Refusal(Reason.repeated_header, excerpt(name, 64))
@@ -87,10 +95,18 @@ class ForwardedHeaders:
         return picked
 
 
-def answer_headers(headers: RawHeaders) -> CIMultiDict[str]:
-    """The upstream's headers that a client may see."""
-    picked: CIMultiDict[str] = CIMultiDict()
+def answer_headers(headers: RawHeaders) -> dict[str, str]:
+    """The upstream's headers that a client may see, by title-case name.
+
+    Of a repeated one that is no list only the first passes, so a client reads what the gate read.
+    """
+    usual = _ANSWER_NAMES.usual
+    picked: dict[str, str] = {}
     for sent, raw in headers:
-        if _ANSWER_NAMES[sent] and (value := raw.decode(errors="replace")).isprintable():
-            picked.add(sent.decode(), value)
+        name = usual[sent] if sent in usual else _ANSWER_NAMES.of(sent)
+        if name and (value := raw.decode("utf-8", "replace")).isprintable():
+            if name not in picked:
+                picked[name] = value
+            elif name.lower() in _LISTS:
+                picked[name] += f", {value}"
     return picked

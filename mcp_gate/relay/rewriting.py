@@ -36,7 +36,7 @@ def rewritten(answer: Answer, rewriter: Rewriter) -> Answer:
         raise Refusal(Reason.upstream_broken, "an answer to filter is compressed, though unasked")
     if isinstance(body, bytes) and not (answer.is_events or rewriter.concerns(body)):
         return answer
-    answer.headers.popall("Content-Length", None)
+    answer.headers.pop("Content-Length", None)
     messages = _Events(rewriter) if answer.is_events else _Json(rewriter)
     if isinstance(body, bytes):
         return replace(answer, body=messages.feed(body) + messages.finish())

@@ -3,7 +3,6 @@
 from typing import Protocol
 
 from msgspec import Struct
-from multidict import CIMultiDict
 
 from mcp_gate.model import Caller, Credential, Message
 from mcp_gate.protocol.headers import EVENT_STREAM, JSON, media_type
@@ -51,7 +50,7 @@ class Prefixed:
 
 class Answer(Struct, frozen=True):
     status: int
-    headers: CIMultiDict[str]  # The upstream's, as far as they may be passed on.
+    headers: dict[str, str]  # The upstream's, as far as they may be passed on, by title-case name.
     session: str | None  # The upstream's own id.
     body: bytes | Body
 

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from datetime import UTC, datetime
+from itertools import starmap
 from typing import Any, Protocol, TypeVar
 
 import msgspec
@@ -103,7 +104,7 @@ class AuditLog:
     def __init__(self, descriptor: int) -> None:
         self._output = Output(descriptor)
         self.arguments = False
-        self._pending: list[Record] = []
+        self._pending: list[tuple[Trail, float, float]] = []
         self._encode = msgspec.json.Encoder().encode_lines
         self._reported = 0
         self._report: asyncio.TimerHandle | None = None
@@ -114,9 +115,21 @@ class AuditLog:
         return self._output.lost
 
     def write(self, trail: Trail) -> None:
+        """The record is made later, with the others of its batch, so no answer waits for it."""
+        if not self._pending:
+            self._loop.call_later(FLUSH_DELAY, self._flush)
+        self._pending.append((trail, time.time(), time.perf_counter() - trail.started))
+
+    def close(self) -> None:
+        self._flush()
+        if not self._output.close(timeout=2):
+            log.error("the last audit records were not written: nothing reads standard output")
+        self._report_losses()
+
+    def _record(self, trail: Trail, ended: float, seconds: float) -> Record:
         caller, message, refusal = trail.caller, trail.message, trail.refusal
         record = Record(
-            datetime.now(UTC),
+            datetime.fromtimestamp(ended, UTC),
             trail.address,
             trail.http_method,
             trail.route,
@@ -128,7 +141,7 @@ class AuditLog:
             "allow" if trail.admitted else "deny",
             refusal.reason.name if refusal else "ok",
             trail.status,
-            int((time.perf_counter() - trail.started) * 1e6) / 1000,
+            int(seconds * 1e6) / 1000,
         )
         if refusal and refusal.detail:
             record.detail = caller.token.scrub(refusal.detail) if caller else refusal.detail
@@ -139,15 +152,7 @@ class AuditLog:
             record.batch = [self._describe(call, _Member()) for call in message.calls]
         elif message and message.calls:
             self._describe(message.calls[0], record)
-        if not self._pending:
-            self._loop.call_later(FLUSH_DELAY, self._flush)
-        self._pending.append(record)
-
-    def close(self) -> None:
-        self._flush()
-        if not self._output.close(timeout=2):
-            log.error("the last audit records were not written: nothing reads standard output")
-        self._report_losses()
+        return record
 
     def _describe(self, call: Call, entry: _Entry) -> _Entry:
         if call.method is not None:
@@ -162,9 +167,9 @@ class AuditLog:
         return entry
 
     def _flush(self) -> None:
-        if self._pending:
-            self._output.write(self._encode(self._pending))
-            self._pending.clear()
+        pending, self._pending = self._pending, []
+        if pending:
+            self._output.write(self._encode(starmap(self._record, pending)))
             # Soon enough to hear of a failed write, and seldom enough not to flood.
             self._report = self._report or self._loop.call_later(REPORT_DELAY, self._report_losses)
 

@@ -15,6 +15,7 @@ from tests.bench import messages
 EVENT_TEXT = {"events": 900, "stream": 65_000}
 LEGACY_PATH = "/sse"
 SESSIONS = "--sessions"
+EVENTS = "--events"  # The standard answer comes as an event.
 
 _legacy_streams = {}
 
@@ -23,6 +24,8 @@ _legacy_streams = {}
 def pieces(tool):
     """The answer to a tool as (content type, the writes that make it up)."""
     shape, _, size = tool.partition("-")
+    if not size and EVENTS in sys.argv:
+        return "text/event-stream", [messages.event(messages.ANSWER)]
     if not size:
         return "application/json", [messages.ANSWER]
     if shape in EVENT_TEXT:

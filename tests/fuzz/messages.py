@@ -4,8 +4,6 @@ import json
 import re
 from types import SimpleNamespace
 
-from multidict import CIMultiDict
-
 from mcp_gate.errors import Reason, Refusal
 from mcp_gate.policy.listing import ListFilter
 from mcp_gate.protocol import jsonrpc, sse
@@ -113,7 +111,7 @@ class Chunks:
 def filtered(body, media_type):
     """What a client gets of an answer to `tools/list` if the tool `hidden` is denied."""
     policy = SimpleNamespace(rule_sets={"tools"}, shows=lambda _, __, name: name != "hidden")
-    answer = Answer(200, CIMultiDict({"Content-Type": media_type}), None, body)
+    answer = Answer(200, {"Content-Type": media_type}, None, body)
 
     async def read():
         body = rewritten(answer, ListFilter(policy, None, True, None)).body

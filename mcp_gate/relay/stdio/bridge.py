@@ -5,7 +5,6 @@ import contextlib
 from collections.abc import Hashable
 
 from msgspec.structs import replace
-from multidict import CIMultiDict
 
 from mcp_gate.errors import Reason, Refusal
 from mcp_gate.model import Caller, Credential
@@ -109,7 +108,7 @@ class Bridge:
             raise stream.failure
         if is_batch or (sole := stream.sole_answer()) is None:
             return _answer_of(stream)
-        return Answer(200, CIMultiDict({"Content-Type": JSON}), None, sole)
+        return Answer(200, {"Content-Type": JSON}, None, sole)
 
 
 def _check_stateless(frame: Frame, request: Outbound) -> None:
@@ -146,7 +145,7 @@ def _status(request: Frame, answer: Frame) -> int:
 
 
 def _answer_of(body: bytes | Body, status: int = 200) -> Answer:
-    headers = CIMultiDict[str]()
+    headers = {}
     if not isinstance(body, bytes):
         headers["Content-Type"] = EVENT_STREAM
     elif body:
