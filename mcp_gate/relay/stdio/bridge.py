@@ -60,7 +60,7 @@ class Bridge:
 
     async def _in_session(self, session: Session, request: Outbound) -> Answer:
         if request.method == "DELETE":
-            session.stop("its client ended the session")
+            session.end()
             return _answer_of(b"")
         if request.method == "GET":
             return _answer_of(session.listen())
@@ -104,7 +104,7 @@ class Bridge:
         except BaseException:
             stream.close()
             raise
-        if stream.failure:
+        if stream.failure and not stream.has_begun:
             raise stream.failure
         if is_batch or (sole := stream.sole_answer()) is None:
             return _answer_of(stream)

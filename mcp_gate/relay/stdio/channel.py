@@ -125,10 +125,10 @@ class Channel(ABC):
     def _fail(self, stream: Stream, refusal: Refusal) -> None:
         # A listening stream that ends with no answer tells its client to reconnect.
         keys: Iterable[Key] = () if stream.is_listening else self._streams[stream]
-        if not stream.has_begun:
-            stream.failure = Refusal(refusal.reason, refusal.detail)
-        for key in keys:
-            stream.put(error_body(refusal.reason, refusal.reason.sentence, self._pending[key].id))
+        reason = refusal.reason
+        stream.fail(
+            refusal, [error_body(reason, reason.sentence, self._pending[k].id) for k in keys]
+        )
         self._finish(stream)
 
     def _on_end(self, refusal: Refusal) -> None:

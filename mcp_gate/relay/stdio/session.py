@@ -49,11 +49,19 @@ class Session(Channel):
 
     def listen(self) -> Stream:
         """The GET stream. It replaces an earlier one, whose client may be gone unnoticed."""
-        if self._listener:
-            self._finish(self._listener)
+        self._end_listener()
         self._listener = self._open(0, takes_events=True, is_listening=True)
         self._release_held()
         return self._listener
+
+    def end(self) -> None:
+        """At its client's wish, which is no failure of the GET stream."""
+        self._end_listener()
+        self.stop("its client ended the session")
+
+    def _end_listener(self) -> None:
+        if self._listener:
+            self._finish(self._listener)
 
     def _on_frame(self, frame: Frame) -> None:
         if frame.method is None:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Self
 
 from mcp_gate.errors import Refusal
@@ -31,7 +31,7 @@ class Stream:
         self.is_finished = False
         self.answer: Frame | None = None  # The latest, as the server wrote it.
         self.has_begun = False  # Whether the server has said anything on it.
-        self.failure: Refusal | None = None  # What ended it before it had begun.
+        self.failure: Refusal | None = None  # What cut it short.
         self.deadline: asyncio.TimerHandle | None = None
         self._on_full, self._on_close = on_full, on_close
         self._lines: deque[bytes] = deque()
@@ -42,11 +42,13 @@ class Stream:
 
     def put(self, line: bytes) -> None:
         self.has_begun = True
-        if not self._is_closed:
-            self._lines.append(line)
-            self._queued += len(line)
-            self._changed.set()
-            self._report()
+        self._queue(line)
+
+    def fail(self, refusal: Refusal, errors: Iterable[bytes]) -> None:
+        """`errors` tell a client whose response is under way."""
+        self.failure = Refusal(refusal.reason, refusal.detail)
+        for line in errors:
+            self._queue(line)
 
     def finish(self) -> None:
         """Nothing more will be put."""
@@ -89,6 +91,13 @@ class Stream:
         self._lines.clear()
         self._queued, self._unsent = 0, memoryview(b"")
         self._report()
+
+    def _queue(self, line: bytes) -> None:
+        if not self._is_closed:
+            self._lines.append(line)
+            self._queued += len(line)
+            self._changed.set()
+            self._report()
 
     def _report(self) -> None:
         self._on_full(self, self._queued + len(self._unsent) > MAX_QUEUED)
