@@ -1,16 +1,19 @@
 """Listening streams have no end of their own, so the gate ends them when their right does."""
 
 import asyncio
-import random
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from mcp_gate.errors import Reason, Refusal
 
 RECHECK_EVERY = 5.0
-# Thousands of checks at one instant would hold up calls.
-SPREAD = 0.5
+# How long one round of checks takes after a revocation or a reload.
+HURRIED = 0.5
+# Streams take turns in batches: a timer for each costs more than its check, and thousands of
+# checks at one instant would hold up calls.
+BATCHES = 100
 
 
 class Right(NamedTuple):
@@ -23,7 +26,9 @@ class Right(NamedTuple):
 
 class ListeningStreams:
     def __init__(self) -> None:
-        self._watches: set[_Watch] = set()
+        self._batches = deque(set[_Watch]() for _ in range(BATCHES))  # The next to check is first.
+        self._turn: asyncio.Handle | None = None
+        self._hurried_turns = 0
         self._closing = False
 
     async def watch(self, relay: Callable[[], Awaitable[None]], right: Right) -> Refusal | None:
@@ -32,12 +37,14 @@ class ListeningStreams:
             raise Refusal(Reason.shutting_down)
         try:
             async with asyncio.timeout(None) as scope:
-                watch = _Watch(scope, right)
-                self._watches.add(watch)
+                watch, batch = _Watch(scope, right), self._batches[-1]
+                batch.add(watch)
+                if self._turn is None:
+                    self._schedule(asyncio.get_running_loop().time())
                 try:
                     await relay()
                 finally:
-                    self._watches.remove(watch)
+                    batch.remove(watch)
                     watch.cancel()
         except TimeoutError:
             return watch.refusal
@@ -45,64 +52,95 @@ class ListeningStreams:
 
     def recheck_all(self) -> None:
         """Something was revoked or reconfigured: do not wait for each stream's next check."""
-        for watch in () if self._closing else self._watches:
-            watch.check_soon()
+        if self._turn is None:
+            return
+        was_hurried, self._hurried_turns = self._hurried_turns, BATCHES
+        if not was_hurried:  # Else a run of revocations would keep putting the next turn off.
+            self._turn.cancel()
+            self._schedule(asyncio.get_running_loop().time())
 
     def end_all(self) -> None:
         self._closing = True
-        for watch in self._watches:
-            watch.end_when_idle()
+        if self._turn:
+            self._turn.cancel()
+            self._turn = None
+        for batch in self._batches:
+            for watch in batch:
+                watch.end_when_idle()
+
+    def _schedule(self, last_due: float) -> None:
+        """From when the last turn was due, so that delays do not add up over a round."""
+        loop = asyncio.get_running_loop()
+        period = min(HURRIED, RECHECK_EVERY) if self._hurried_turns else RECHECK_EVERY
+        due = max(last_due, loop.time() - period) + period / BATCHES
+        self._turn = loop.call_at(due, self._take_turn, due)
+
+    def _take_turn(self, due: float) -> None:
+        for watch in self._batches[0]:
+            watch.check(afresh=self._hurried_turns > 0)
+        self._batches.rotate(-1)
+        self._hurried_turns = max(0, self._hurried_turns - 1)
+        if any(self._batches):
+            self._schedule(due)
+        else:
+            self._turn, self._hurried_turns = None, 0
 
 
 class _Watch:
     """Only a timer between checks: a task for each idle stream would cost kilobytes."""
 
-    __slots__ = ("_next", "_right", "_scope", "refusal")
+    __slots__ = ("_checking", "_right", "_scope", "_timer", "refusal")
 
     def __init__(self, scope: asyncio.Timeout, right: Right) -> None:
         self.refusal: Refusal | None = None
         self._scope = scope
-        self._next: asyncio.Handle | asyncio.Task[None]
         self._right = right
-        self._schedule(RECHECK_EVERY)
+        self._checking: asyncio.Task[None] | None = None
+        self._timer: asyncio.Handle
+        self._expire_when_due()
 
-    def end(self, refusal: Refusal) -> None:
-        if self.refusal is None:
-            self.refusal = refusal
-            self._scope.reschedule(0)
+    def check(self, *, afresh: bool) -> None:
+        """A check that is under way goes on, unless what it started from may be out of date."""
+        if self._checking and not afresh:
+            return
+        if self._checking:
+            self._checking.cancel()
+        self._checking = asyncio.create_task(self._check())
 
     def end_when_idle(self) -> None:
-        self._next.cancel()
+        self.cancel()
         if self._right.is_busy():
-            self._next = asyncio.get_running_loop().call_later(0.1, self.end_when_idle)
+            self._timer = asyncio.get_running_loop().call_later(0.1, self.end_when_idle)
         else:
-            self.end(Refusal(Reason.shutting_down))
-
-    def check_soon(self) -> None:
-        self._next.cancel()
-        self._schedule(random.random() * SPREAD)  # noqa: S311
+            self._end(Refusal(Reason.shutting_down))
 
     def cancel(self) -> None:
-        self._next.cancel()
+        self._timer.cancel()
+        if self._checking:
+            self._checking.cancel()
+            self._checking = None
 
-    def _schedule(self, longest: float) -> None:
-        wait = max(0.001, min(longest, self._right.until - time.time()))
-        self._next = asyncio.get_running_loop().call_later(wait, self._start_check)
-
-    def _start_check(self) -> None:
-        self._next = asyncio.create_task(self._check())
+    def _expire_when_due(self) -> None:
+        loop = asyncio.get_running_loop()
+        if (left := self._right.until - time.time()) > 0:
+            self._timer = loop.call_later(max(0.001, left), self._expire_when_due)
+        else:  # A last check may name the cause, but an issuer that hangs is not waited for.
+            self.check(afresh=True)
+            self._timer = loop.call_soon(self._end, Refusal(Reason.token_expired))
 
     async def _check(self) -> None:
         try:
-            # An issuer that hangs must not keep the stream open past its token.
-            async with asyncio.timeout(self._right.until - time.time()):
-                await self._right.recheck()
-        except TimeoutError:
-            self.end(Refusal(Reason.token_expired))
+            await self._right.recheck()
         except Refusal as refusal:
-            self.end(refusal)
+            self._end(refusal)
         except Exception:
-            self.end(Refusal(Reason.internal_error))
+            self._end(Refusal(Reason.internal_error))
             raise
-        else:
-            self._schedule(RECHECK_EVERY)
+        finally:
+            if self._checking is asyncio.current_task():
+                self._checking = None
+
+    def _end(self, refusal: Refusal) -> None:
+        if self.refusal is None:
+            self.refusal = refusal
+            self._scope.reschedule(0)

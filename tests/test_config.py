@@ -318,3 +318,9 @@ def test_preset_does_not_reach_another_issuer_through_an_anchor(read):
 def test_aliases_count_towards_the_depth(problems):
     lines = [f"x-{n}: &a{n} [[[[*a{n - 1}]]]]" for n in range(1, 9)]
     assert "nested more than" in problems("\n".join(["x-0: &a0 x", *lines]))[0]
+
+
+def test_network_that_may_be_dialled_is_written_exactly(read, problems):
+    text = SMALLEST + "auth_server: {metadata_documents: {private_networks: 10.1.2.3/8}}"
+    assert "must be an address, or a network" in problems(text)[0]
+    assert read(text.replace("/8", "")).auth_server

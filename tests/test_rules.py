@@ -309,3 +309,9 @@ async def test_equal_rules_keep_the_meaning_of_their_kind(start_gate):
     assert await gate.outcome(gate.token(), tool_call("ab")) == DENIED
     assert await gate.outcome(gate.token(), read("ab")) == 200
     assert await gate.outcome(gate.token(), read("a?")) == DENIED
+
+
+async def test_when_has_the_string_functions(start_gate):
+    gate = await start_gate({"tools": {"*": {"when": "args.to.lowerAscii().split('@')[1] == 'a'"}}})
+    assert await gate.outcome(gate.token(), tool_call("mail", to="Me@A")) == 200
+    assert await gate.outcome(gate.token(), tool_call("mail", to="Me@B")) == DENIED

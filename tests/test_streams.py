@@ -10,6 +10,7 @@ import pytest
 from aiohttp import web
 
 from mcp_gate import listener, listening
+from mcp_gate.errors import Reason, Refusal
 from mcp_gate.quotas import Seat
 from mcp_gate.relay import delivery
 from tests.support.gate import eventually, rpc
@@ -186,6 +187,50 @@ async def test_call_in_flight_finishes_after_expiry(gate, feed):
         feed(b"data: result\n\n")
         feed(None)
         assert await response.read() == b"data: result\n\n"
+
+
+async def test_check_that_hangs_delays_no_other_stream_and_no_expiry(monkeypatch):
+    monkeypatch.setattr(listening, "RECHECK_EVERY", 0.05)
+    streams, never, begun = listening.ListeningStreams(), asyncio.Event().wait, []
+
+    async def hanging_check():
+        begun.append(True)
+        await never()
+
+    async def revoked():
+        raise Refusal(Reason.token_inactive)
+
+    stuck, other = (
+        asyncio.create_task(streams.watch(never, listening.Right(time.time() + 1, check)))
+        for check in (hanging_check, revoked)
+    )
+    assert (await other).reason is Reason.token_inactive
+    await asyncio.sleep(0.2)
+    assert len(begun) == 1
+    assert (await asyncio.wait_for(stuck, 5)).reason is Reason.token_expired
+
+
+async def test_run_of_revocations_has_every_stream_checked_soon(monkeypatch):
+    monkeypatch.setattr(listening, "RECHECK_EVERY", 600)
+    streams, never, is_revoked = listening.ListeningStreams(), asyncio.Event().wait, False
+
+    async def check():
+        if is_revoked:
+            raise Refusal(Reason.token_inactive)
+        await never()  # It began before the revocation, so it must not be waited for.
+
+    watched = []
+    for _ in range(150):
+        right = listening.Right(time.time() + 600, check)
+        watched.append(asyncio.create_task(streams.watch(never, right)))
+        await asyncio.sleep(0.005)
+        streams.recheck_all()
+    is_revoked = True
+    async with asyncio.timeout(10):
+        while not all(task.done() for task in watched):
+            streams.recheck_all()
+            await asyncio.sleep(0)
+    assert {task.result().reason for task in watched} == {Reason.token_inactive}
 
 
 async def test_listening_stream_ends_when_its_token_is_revoked(start_gate, issuer, monkeypatch):

@@ -4,10 +4,11 @@ import re
 from collections.abc import Iterator
 from typing import Annotated
 
-from pydantic import AfterValidator, Field, IPvAnyNetwork, SecretStr
+from pydantic import AfterValidator, Field, SecretStr
 
 from mcp_gate.config.allow import AllowConfig, Domain, Email
 from mcp_gate.config.fields import (
+    ExactNetwork,
     HttpUrl,
     Many,
     Name,
@@ -124,7 +125,7 @@ class DocumentsConfig(Section):
     """Accept the https URL of a Client ID Metadata Document as a client id."""
     domains: Annotated[Many[Domain], Field(min_length=1)] | None = None
     """The exact hosts whose documents are accepted. Default: any."""
-    private_networks: Many[IPvAnyNetwork] = ()
+    private_networks: Many[ExactNetwork] = ()
     """Networks that documents may be fetched from, besides public addresses."""
     tls: ClientTls | None = None
     """A private CA for those fetches."""

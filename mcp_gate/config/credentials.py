@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, IPvAnyNetwork
+from pydantic import BeforeValidator, Field
 
 from mcp_gate.config.fields import (
+    ExactNetwork,
     HeaderName,
     HeaderValue,
     HttpUrl,
@@ -162,7 +163,7 @@ class UserOAuthConfig(AnyCredentialConfig, OAuthClientConfig):
     """More for the authorization request. Default: `prompt: consent` with `offline_access`."""
     metadata_document: bool = True
     """Offer the gate's own document as client id. Turn off if the server cannot reach the gate."""
-    private_networks: Many[IPvAnyNetwork] = ()
+    private_networks: Many[ExactNetwork] = ()
     """Networks that discovered URLs may lead to, besides public addresses."""
     allow_http: bool = False
     """Accept plain http for the authorization server, for an address inside a cluster."""

@@ -6,6 +6,7 @@ field's type says otherwise. No message here repeats a value: it could be a secr
 
 import re
 from collections.abc import Iterator
+from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeVar
 
@@ -146,6 +147,13 @@ def _address(value: Any) -> Address:
     return Address(host.strip("[]"), int(parts[2]))
 
 
+def _network(value: object, *, strict: bool) -> IPv4Network | IPv6Network:
+    try:
+        return ip_network(str(value), strict=strict)
+    except ValueError:
+        raise ValueError("must be an address, or a network such as 10.0.0.0/8") from None
+
+
 class Rate(NamedTuple):
     requests: int
     seconds: int
@@ -185,6 +193,15 @@ Size = Annotated[ByteSize, Field(gt=0)]
 Location = Annotated[Path, AfterValidator(_beside_the_file)]
 File = Annotated[Location, AfterValidator(_existing)]
 Listen = Annotated[Address, PlainValidator(_address, json_schema_input_type=str | int)]
+Network = Annotated[
+    IPv4Network | IPv6Network,
+    PlainValidator(lambda value: _network(value, strict=False), json_schema_input_type=str),
+]
+# For what the gate may dial, 10.1.2.3/8 must not open more than it seems to.
+ExactNetwork = Annotated[
+    IPv4Network | IPv6Network,
+    PlainValidator(lambda value: _network(value, strict=True), json_schema_input_type=str),
+]
 RateLimit = Annotated[Rate, PlainValidator(_rate, json_schema_input_type=str)]
 HeaderName = Annotated[
     str, matching(r"[A-Za-z0-9_-]+", "is not a header name"), AfterValidator(_not_reserved)

@@ -1,9 +1,8 @@
 """The top level of the configuration, and the defaults that depend on it."""
 
-from ipaddress import IPv4Network, IPv6Network, ip_network
 from typing import Annotated
 
-from pydantic import AfterValidator, Field, PlainValidator, SecretStr
+from pydantic import AfterValidator, Field, SecretStr
 
 from mcp_gate.config.auth_server import BUILTIN, PATHS, AuthServerConfig
 from mcp_gate.config.fields import (
@@ -13,6 +12,7 @@ from mcp_gate.config.fields import (
     Location,
     Many,
     Name,
+    Network,
     Origin,
     Seconds,
     Section,
@@ -49,14 +49,6 @@ def _store(url: SecretStr) -> SecretStr:
     return url
 
 
-def _network(value: object) -> IPv4Network | IPv6Network:
-    try:
-        return ip_network(str(value), strict=False)
-    except ValueError:
-        raise ValueError("must be an address, or a network such as 10.0.0.0/8") from None
-
-
-Network = Annotated[IPv4Network | IPv6Network, PlainValidator(_network, json_schema_input_type=str)]
 SecretKey = Annotated[SecretStr, AfterValidator(_secret_key)]
 
 

@@ -4,18 +4,11 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from authlib.common.urls import add_params_to_uri
-from authlib.oauth2.auth import ClientAuth
-from authlib.oauth2.rfc7523 import PrivateKeyJWT
-from authlib.oauth2.rfc7636 import create_s256_code_challenge
-from joserfc.jwk import import_key
-
 from mcp_gate.config.oauth_client import OAuthClientConfig
 from mcp_gate.errors import Reason, Refusal, excerpt
 from mcp_gate.issuer.http import IssuerHttp, Reply, unavailable
 from mcp_gate.model import Secret
 
-ASSERTION_LIFETIME = 60
 # The second is GitHub's word for the first.
 GRANT_IS_OVER = ("invalid_grant", "bad_refresh_token")
 # For a provider with no metadata. They all take the secret in the form, and not all in a header.
@@ -25,16 +18,13 @@ _ERROR_CODE = re.compile(r"[a-z]{1,15}(?:_[a-z]{1,15}){0,4}")
 
 
 class OAuthClient:
+    """It imports authlib itself: a gate that only verifies tokens has no use for it."""
+
     def __init__(self, config: OAuthClientConfig) -> None:
+        from mcp_gate.issuer.client_proof import ClientProof
+
         self._config = config
-        self._proof: Any = config.client_secret and config.client_secret.get_secret_value()
-        if config.private_key and (algorithm := config.signing_algorithm):
-            pem = config.private_key.get_secret_value()
-            # Loaded once: checking an RSA key takes tens of milliseconds.
-            if algorithm.startswith("RS"):
-                self._proof = import_key(pem, "RSA")
-            else:
-                self._proof = import_key(pem, "EC" if algorithm.startswith("ES") else "OKP")
+        self._proof = ClientProof(config)
 
     def authorization_url(
         self,
@@ -45,6 +35,9 @@ class OAuthClient:
         extra: Mapping[str, str] | None,
     ) -> str:
         """A request for a code, with PKCE. `extra` is the operator's, and replaces nothing."""
+        from authlib.common.urls import add_params_to_uri
+        from authlib.oauth2.rfc7636 import create_s256_code_challenge
+
         if extra is None:  # OpenID Connect Core section 11.
             extra = {"prompt": "consent"} if "offline_access" in scopes else {}
         query = {
@@ -67,30 +60,11 @@ class OAuthClient:
         purpose: str = "token",
     ) -> Reply:
         """Send a form with the client's credentials. `metadata` is what is known of the server."""
-        auth = ClientAuth(self._config.client_id, self._proof, self._method(url, metadata, purpose))
-        url, headers, form = auth.prepare("POST", url, {}, form)
+        url, headers, form = self._proof.added_to(url, form, metadata, purpose)
         reply = await http.post(url, form, headers, purpose)
         if reply.is_outage:
             raise unavailable(f"{url} answered {reply.status}")
         return reply
-
-    def _method(self, url: str, metadata: Mapping[str, Any], purpose: str) -> str | PrivateKeyJWT:
-        config = self._config
-        if config.private_key:
-            # The audience is the URL that is called, never one that the server merely names:
-            # a server could name another's endpoint, and replay the assertion there.
-            headers = {"kid": config.private_key_id} if config.private_key_id else None
-            return PrivateKeyJWT(url, None, headers, config.signing_algorithm, ASSERTION_LIFETIME)
-        if not config.client_secret:
-            return "none"
-        if config.client_auth:
-            return config.client_auth
-        # RFC 8414 section 2: introspection and revocation may have lists of their own.
-        usual = metadata.get("token_endpoint_auth_methods_supported")
-        offered = metadata.get(f"{purpose}_endpoint_auth_methods_supported", usual)
-        if isinstance(offered, list) and "client_secret_basic" not in offered:
-            return "client_secret_post"
-        return "client_secret_basic"
 
 
 def is_mix_up(

@@ -26,18 +26,19 @@ class When:
         self._condition = condition
         self._arguments = condition.members_of("args")
         self._claims = condition.members_of("claims")
-        self._inner_keys = _spellings(condition.keys)
         self._top_keys = _spellings(condition.keys if self._arguments is None else self._arguments)
+        inner = partial(_object, _spellings(condition.keys))
+        self._decode = json.JSONDecoder(object_pairs_hook=inner).decode
 
     def unmet(self, caller: Caller, target: Target, sharers: int) -> str | None:
         """Why the condition does not hold, or None if it does. A batch shares the limits."""
         try:
             variables = {
-                "args": self._read(target.arguments, sharers),
-                "claims": _only(self._claims, caller.claims),
-                "name": target.name,
+                "args": _for_cel(self._read(target.arguments, sharers), 1),
+                "claims": _for_cel(_only(self._claims, caller.claims), 1),
+                "name": _for_cel(target.name, 1),
             }
-            holds = self._condition.holds(_for_cel(variables, 0))
+            holds = self._condition.holds(variables)
         except Undecided as error:
             return f"when cannot be decided: {error}"
         return None if holds else "when is false"
@@ -52,12 +53,11 @@ class When:
         if sum(map(len, wanted.values())) > MAX_READ:
             raise Undecided("the arguments that it reads are larger than 1 MiB")
         nested = b"".join(raw for raw in wanted.values() if memoryview(raw)[0] in b"[{")
-        if sum(map(nested.count, b",[{")) > MAX_VALUES // sharers:
+        if nested and sum(map(nested.count, b",[{")) > MAX_VALUES // sharers:
             raise Undecided(f"the arguments that it reads hold over {MAX_VALUES:,} values")
         try:
             return {
-                key: json.loads(bytes(raw), object_pairs_hook=partial(_object, self._inner_keys))
-                for key, raw in wanted.items()
+                k: self._decode(str(raw, "utf-8", "surrogatepass")) for k, raw in wanted.items()
             }
         except (ValueError, RecursionError):
             raise Undecided("an argument is too long a number, or nested too deeply") from None
@@ -91,13 +91,13 @@ def _only(keys: frozenset[str] | None, members: Mapping[str, Any]) -> dict[str, 
 def _for_cel(value: Any, depth: int) -> Any:
     if depth > MAX_DEPTH:
         raise Undecided(f"a value is nested more than {MAX_DEPTH} levels deep")
-    if isinstance(value, dict):
+    if isinstance(value, str):
+        if "\0" in value:  # The library ends a string there, and most upstreams do not.
+            raise Undecided("a string holds a NUL character")
+    elif isinstance(value, dict):
         return {_for_cel(k, depth): _for_cel(v, depth + 1) for k, v in value.items()}
-    if isinstance(value, list):
+    elif isinstance(value, list):
         return [_for_cel(item, depth + 1) for item in value]
-    # The library ends a string at its first NUL, and most upstreams do not.
-    if isinstance(value, str) and "\0" in value:
-        raise Undecided("a string holds a NUL character")
-    if isinstance(value, int) and not -(2**63) <= value < 2**63:
+    elif isinstance(value, int) and not -(2**63) <= value < 2**63:
         raise Undecided("a whole number does not fit in 64 bits")
     return value

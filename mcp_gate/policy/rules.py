@@ -3,6 +3,7 @@
 import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import attrgetter
 from weakref import WeakValueDictionary
 
 from cachetools import FIFOCache
@@ -41,7 +42,7 @@ class _Match(Struct, gc=False):
 
 
 # One bound for all routes. What a name matches depends on nothing but its rule set.
-_matches: FIFOCache[tuple[object, str], _Match] = FIFOCache(CACHE_BYTES, lambda match: match.size)
+_matches: FIFOCache[tuple[object, str], _Match] = FIFOCache(CACHE_BYTES, attrgetter("size"))
 _adding = threading.Lock()
 _in_use: "WeakValueDictionary[tuple[str, int], RuleSet]" = WeakValueDictionary()
 
@@ -70,17 +71,20 @@ class RuleSet:
 
     def applying(self, name: str) -> tuple[Rule, ...]:
         """The rule for the name as written, and those for its other readings. All must be met."""
+        key = self._key, name
         try:
-            return _matches[self._key, name].rules
+            return _matches[key].rules
         except KeyError:
             pass
+        rules: tuple[Rule, ...] = ()
         if is_evasive(name, is_uri=self._is_uris):
-            rules: tuple[Rule, ...] = (_EVASIVE,)
+            rules = (_EVASIVE,)
         else:
-            found = dict.fromkeys(self._positions(name))
-            rules = tuple(self.rules[i] for i in found if i < len(self.rules))
+            for position in self._positions(name):
+                if position < len(self.rules) and self.rules[position] not in rules:
+                    rules += (self.rules[position],)
         with _adding:  # Large lists are filtered in threads.
-            _matches[self._key, name] = _Match(rules, 400 + len(name))
+            _matches[key] = _Match(rules, 400 + len(name))
         return rules
 
     def shadowed(self) -> Iterator[tuple[Rule, Rule]]:

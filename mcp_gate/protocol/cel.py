@@ -17,7 +17,7 @@ class Condition:
     def __init__(self, source: str) -> None:
         """Raises ValueError if the expression does not compile."""
         try:
-            self._program = _environment().compile(source)
+            self._program = _compile(source)
         except ImportError:
             raise ValueError("needs the CEL library: install mcp-gate with its cel extra") from None
         except RuntimeError as error:
@@ -50,11 +50,23 @@ class Condition:
         return result
 
 
-@functools.cache
-def _environment() -> Any:
-    from cel_expr_python import cel
-    from cel_expr_python.ext import ext_strings
+def _compile(source: str) -> Any:
+    """The string extension only adds functions, and takes megabytes, so it is loaded on need."""
+    try:
+        return _environment(with_strings=False).compile(source)
+    except RuntimeError:
+        return _environment(with_strings=True).compile(source)
 
+
+@functools.cache
+def _environment(*, with_strings: bool) -> Any:
+    from cel_expr_python import cel
+
+    extensions = []
+    if with_strings:
+        from cel_expr_python.ext import ext_strings
+
+        extensions.append(ext_strings.ExtStrings())
     mapping = cel.Type.Map(cel.Type.STRING, cel.Type.DYN)
     variables = {"args": mapping, "claims": mapping, "name": cel.Type.STRING}
-    return cel.NewEnv(variables=variables, extensions=[ext_strings.ExtStrings()])
+    return cel.NewEnv(variables=variables, extensions=extensions)

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import NoneType
 from typing import Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import ByteSize, IPvAnyNetwork, SecretStr
+from pydantic import ByteSize, SecretStr
 from pydantic.fields import FieldInfo
 
 from mcp_gate.config.fields import Address, Rate, Section
@@ -35,7 +35,6 @@ _WORDS: dict[object, str] = {
     Address: "HOST:PORT",
     Rate: "rate",
     IPv4Network: "network",
-    IPvAnyNetwork: "network",
 }
 _TIME_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _SIZE_UNITS = {"MiB": 2**20, "KiB": 2**10, "B": 1}

@@ -6,13 +6,13 @@ import secrets
 import tempfile
 from pathlib import Path
 
-import platformdirs
-
 from mcp_gate.config.schema import MIN_SECRET_KEY, Config
 from mcp_gate.errors import SetupError
 
 
 def default_state_dir() -> Path:
+    import platformdirs
+
     return platformdirs.user_state_path("mcp-gate")
 
 

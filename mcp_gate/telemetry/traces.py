@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from opentelemetry import trace
+from opentelemetry.context import Context
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import SpanLimits, TracerProvider
@@ -33,7 +34,8 @@ class Tracer:
 
     def start(self, headers: Mapping[str, str]) -> "_Span":
         # Not `tracestate`: it is a stranger's free text, and would be exported.
-        parent = _PROPAGATOR.extract({"traceparent": headers.get("traceparent", "")})
+        sent = headers.get("traceparent")
+        parent = _PROPAGATOR.extract({"traceparent": sent}) if sent else Context()
         return _Span(self._tracer.start_span("request", parent, trace.SpanKind.SERVER))
 
     def close(self) -> None:
@@ -52,6 +54,8 @@ class _Span:
         _PROPAGATOR.inject(headers, trace.set_span_in_context(self._span))
 
     def end(self, trail: Trail) -> None:
+        if not self._span.is_recording():  # It was not sampled.
+            return
         call = trail.message.calls[0] if trail.message and trail.message.calls else None
         attributes = {
             "http.request.method": trail.http_method,
