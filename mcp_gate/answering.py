@@ -60,7 +60,9 @@ class Answering:
     ) -> Response:
         caller, message = outbound.caller, outbound.message
         answer.headers.update(ALWAYS)
-        if answer.session:
+        if answer.session and answer.session == outbound.session:  # Servers repeat it every time.
+            answer.headers[SESSION_ID] = request.headers[SESSION_ID]
+        elif answer.session:
             sealed = route.sessions.seal(answer.session, caller)
             if route.is_legacy:
                 return await self._legacy_stream(route, request, outbound, answer, sealed, trail)

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 
 import msgspec
 from aiohttp import web
-from cachetools import FIFOCache
+from cachetools import TTLCache
 
 from mcp_gate.errors import Reason, Refusal
 from mcp_gate.legacy import SESSION_PARAMETER
@@ -17,10 +17,12 @@ from mcp_gate.model import Caller
 from mcp_gate.protocol.sealing import Sealer
 
 CACHE_BYTES = 8 * 1024 * 1024
+CACHE_SECONDS = 60
 
 # The cipher's answers, by everything that went into them.
-_Answers = FIFOCache[tuple[object, ...], str]
-_opened, _sealed = (_Answers(CACHE_BYTES, lambda text: 500 + 2 * len(text)) for _ in range(2))
+_opened: TTLCache[tuple[object, ...], str] = TTLCache(
+    CACHE_BYTES, CACHE_SECONDS, getsizeof=lambda session: 700 + 3 * len(session)
+)
 
 
 class Sessions:
@@ -37,12 +39,7 @@ class Sessions:
         return self._unseal(sealed, caller) if sealed else None
 
     def seal(self, session: str, caller: Caller) -> str:
-        key = (self, caller.issuer, caller.subject, caller.holder, session)
-        try:
-            return _sealed[key]
-        except KeyError:
-            sealed = _sealed[key] = self._sealer.seal(session.encode(), self._owner(caller))
-        return sealed
+        return self._sealer.seal(session.encode(), self._owner(caller))
 
     def _unseal(self, sealed: str, caller: Caller) -> str:
         key = (self, caller.issuer, caller.subject, caller.holder, sealed)
