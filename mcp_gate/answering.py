@@ -148,6 +148,8 @@ async def _finish(
     trail.status = delivery.response.status
     try:
         await relay()
+        if delivery.failure and not trail.refusal:
+            trail.refusal = delivery.failure()
     except Exception as error:
         if not delivery.has_begun:
             raise

@@ -26,6 +26,7 @@ class Delivery:
 
     def __init__(self, request: web.BaseRequest, answer: Answer) -> None:
         self.is_events = answer.is_events
+        self.failure = answer.failure
         if self.is_events:
             answer.headers.pop("Content-Length", None)
         self.response = StreamedResponse(request, answer.status, answer.headers)

@@ -1,9 +1,11 @@
 """What every transport offers to the pipeline."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from msgspec import Struct
 
+from mcp_gate.errors import Refusal
 from mcp_gate.model import Caller, Credential, Message
 from mcp_gate.protocol.headers import EVENT_STREAM, JSON, media_type
 
@@ -53,6 +55,7 @@ class Answer(Struct, frozen=True):
     headers: dict[str, str]  # The upstream's, as far as they may be passed on, by title-case name.
     session: str | None  # The upstream's own id.
     body: bytes | Body
+    failure: Callable[[], Refusal | None] | None = None  # Why a body ended early, though cleanly.
 
     @property
     def is_events(self) -> bool:

@@ -68,7 +68,26 @@ async def test_a_crash_fails_every_call_in_flight(gate, connect):
         error = await next_event(begun)
         assert (error["id"], error["error"]["data"]["reason"]) == ("begun", "process_ended")
         assert await next_event(begun) is None
-    assert any("ended with status 3" in it.get("detail", "") for it in await gate.audit(3))
+    records = {it["tool"]: it for it in await gate.audit(3)}
+    for tool, status in (("crash", 502), ("park", 200)):
+        assert (records[tool]["status"], records[tool]["reason"]) == (status, "process_ended")
+        assert "ended with status 3" in records[tool]["detail"]
+
+
+@pytest.mark.parametrize("reason", ["process_ended", "ok"])
+async def test_a_get_stream_is_audited_as_failed_unless_its_client_ended_it(gate, reason):
+    client = await session(gate)
+    async with client.open(method="GET") as stream:
+        await (client.send(method="DELETE") if reason == "ok" else client.call("crash"))
+        assert await next_event(stream) is None
+    assert [it["reason"] for it in await gate.audit(3) if it["http_method"] == "GET"] == [reason]
+
+
+async def test_a_timeout_after_the_stream_has_opened_is_audited(serve, monkeypatch):
+    monkeypatch.setattr("mcp_gate.relay.stdio.bridge.PLAIN_WAIT", 0.05)
+    gate = await serve(timeout="2s")
+    assert (await (await session(gate)).call("park")).status == 200
+    assert (await gate.audit(2))[1]["reason"] == "upstream_timeout"
 
 
 async def test_after_a_crash_a_session_is_gone_and_a_stateless_user_gets_a_new_process(gate):

@@ -16,7 +16,7 @@ from mcp_gate.relay.stdio.pool import Pool
 from mcp_gate.relay.stdio.session import Session
 from mcp_gate.relay.stdio.stateless import DISCOVER, REVISION, Era, is_stateless
 from mcp_gate.relay.stdio.stream import Stream
-from mcp_gate.relay.upstream import Answer, Body, Outbound
+from mcp_gate.relay.upstream import Answer, Outbound
 
 # A call that is silent for this long becomes an event stream, which keep-alives hold open.
 PLAIN_WAIT = 10.0
@@ -144,11 +144,12 @@ def _status(request: Frame, answer: Frame) -> int:
     return _STATUS_OF.get(code, 200)
 
 
-def _answer_of(body: bytes | Body, status: int = 200) -> Answer:
+def _answer_of(body: bytes | Stream, status: int = 200) -> Answer:
     headers = {}
     if not isinstance(body, bytes):
         headers["Content-Type"] = EVENT_STREAM
-    elif body:
+        return Answer(status, headers, None, body, lambda: body.failure)
+    if body:
         headers["Content-Type"] = JSON
         headers["Content-Length"] = str(len(body))
     return Answer(status, headers, None, body)
