@@ -3,8 +3,6 @@
 import asyncio
 import re
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 from urllib.parse import unquote
 
 from aiohttp import HttpVersion11, web
@@ -14,22 +12,17 @@ from mcp_gate.errors import Reason, Refusal
 from mcp_gate.model import Message, Secret
 from mcp_gate.protocol import jsonrpc
 from mcp_gate.protocol.headers import JSON
-
-T = TypeVar("T")
+from mcp_gate.scanner import LARGE, apart
 
 # A body may take this long, and one second more for each 16 KiB that has arrived.
 BODY_GRACE = 20.0
 BODY_RATE = 16 * 1024
-
-LARGE = 2 * 1024 * 1024
-PAUSE = 0.002
 
 # Hears of each chunk that a slow or large body adds to memory, and may refuse.
 Hold = Callable[[int], None]
 
 _BACKSLASH = ord("\\")
 _NO_MESSAGE = Message()
-_SCANNER = ThreadPoolExecutor(1, "scanner")
 
 
 def refuse_token_in_query(target: str) -> None:
@@ -63,20 +56,17 @@ async def read_message(request: web.BaseRequest, limit: int, token: Secret, hold
     if headers.get("Content-Encoding", "identity").lower() != "identity":
         raise Refusal(Reason.unsupported_media, "the body has a Content-Encoding")
     body = await read_body(request, limit, hold)
-    is_large = len(body) > LARGE
-    if await _apart(token.occurs_in, body) if is_large else token.occurs_in(body):
+    return await apart(_message, body, token) if len(body) > LARGE else _message(body, token)
+
+
+def _message(body: bytes, token: Secret) -> Message:
+    if token.occurs_in(body):
         raise Refusal(Reason.token_in_message, "it is in the body")
-    message = await _apart(jsonrpc.parse, body) if is_large else jsonrpc.parse(body)
+    message = jsonrpc.parse(body)
     for call in message.calls if _BACKSLASH in body else ():  # What is recorded, unescaped.
         if token.occurs_in(f"{call.method} {call.name}"):
             raise Refusal(Reason.token_in_message, "it is in the body")
     return message
-
-
-async def _apart(scan: Callable[[bytes], T], body: bytes) -> T:
-    """A scan holds the interpreter even in a thread, so small calls get time to end between two."""
-    await asyncio.sleep(PAUSE)
-    return await asyncio.get_running_loop().run_in_executor(_SCANNER, scan, body)
 
 
 def _is_json_in_utf8(content_type: str) -> bool:

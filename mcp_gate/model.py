@@ -27,7 +27,7 @@ class Secret:
     def occurs_in(self, data: str | bytes) -> bool:
         if not _SHORTEST_SECRET <= len(self._text) <= len(data):
             return False
-        return self._text in data if isinstance(data, str) else self._text.encode() in data
+        return self._text in data if isinstance(data, str) else data.find(self._text.encode()) >= 0
 
     def scrub(self, text: str) -> str:
         return text.replace(self._text, "[token]")

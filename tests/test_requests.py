@@ -79,12 +79,20 @@ async def test_token_is_not_relayed_inside_a_body_or_another_header(gate, upstre
     assert upstream.seen == []
 
 
-@pytest.mark.parametrize("name", ["Authorization", "Mcp-Session-Id", "Mcp-Name", "Mcp-Param-A"])
-async def test_repeated_header_is_refused(gate, upstream, name):
+@pytest.mark.parametrize(
+    ("name", "error"),
+    [
+        ("Authorization", b"repeated_header"),
+        ("Mcp-Session-Id", b"repeated_header"),
+        ("Mcp-Name", b'"code":-32020'),
+        ("Mcp-Param-A", b'"code":-32020'),
+    ],
+)
+async def test_repeated_header_is_refused(gate, upstream, name, error):
     lines = [f"{name}: echo", f"{name.upper()}: echo", f"Content-Length: {len(CALL)}"]
     answer = await gate.raw(head(gate.token(), *lines) + CALL)
     assert answer.startswith(b"HTTP/1.1 400 ")
-    assert b"repeated_header" in answer
+    assert error in answer
     assert upstream.seen == []
 
 

@@ -16,6 +16,7 @@ from msgspec import Raw
 
 from mcp_gate.errors import Reason, Refusal
 from mcp_gate.model import Call, Message
+from mcp_gate.scanner import give_way
 
 T = TypeVar("T")
 
@@ -182,6 +183,7 @@ def _decode_counting(data: bytes | Raw, limit: int) -> _Pairs:
             raise _too_many(limit)
         return _Key(text)
 
+    give_way()
     return msgspec.json.decode(data, type=_Pairs, dec_hook=key)
 
 

@@ -2,6 +2,8 @@
 
 from codecs import BOM_UTF8
 
+from mcp_gate.scanner import give_way
+
 KEEP_ALIVE = b": keep-alive\n\n"
 
 
@@ -60,8 +62,10 @@ class Splitter:
 
 def field(event: bytes, name: bytes) -> bytes:
     """The value of a field: all the lines of `data`, and the last one of any other."""
-    lines = (line.partition(b":") for line in event.removeprefix(BOM_UTF8).splitlines())
-    values = [value.removeprefix(b" ") for key, _, value in lines if key == name]
+    give_way()
+    lines = event.removeprefix(BOM_UTF8).splitlines()
+    fields = (line.partition(b":") for line in lines if line.startswith(name))
+    values = [value.removeprefix(b" ") for key, _, value in fields if key == name]
     return b"\n".join(values if name == b"data" else values[-1:])
 
 

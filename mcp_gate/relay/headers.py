@@ -33,6 +33,7 @@ _TO_CLIENT = frozenset(
 _LISTS = frozenset(
     {"accept", "accept-language", "allow", "content-encoding", "content-language", "tracestate"}
 )
+_MIRRORS = ("mcp-method", "mcp-name", "mcp-protocol-version")  # Of values in the body.
 _USUAL = (
     *("accept-encoding", "authorization", "cache-control", "connection", "date", "host"),
     *("keep-alive", "server", "transfer-encoding", "vary", "x-forwarded-for", "x-forwarded-host"),
@@ -86,6 +87,8 @@ class ForwardedHeaders:
                 raise Refusal(Reason.header_mismatch, "an Mcp header is not ASCII")
             value = raw.decode("utf-8", "replace")
             if name in picked:
+                if name in _MIRRORS or name.startswith("mcp-param-"):
+                    raise Refusal(Reason.header_mismatch, f"{excerpt(name, 64)} is repeated")
                 if name not in _LISTS:
                     raise Refusal(Reason.repeated_header, excerpt(name, 64))
                 value = f"{picked[name]}, {value}"

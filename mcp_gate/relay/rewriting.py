@@ -1,6 +1,5 @@
 """Changing the JSON-RPC messages in an answer, whether it is plain JSON or an event stream."""
 
-import asyncio
 from collections.abc import Callable
 from functools import partial
 from typing import Protocol
@@ -10,9 +9,9 @@ from msgspec.structs import replace
 from mcp_gate.errors import Reason, Refusal
 from mcp_gate.protocol import sse
 from mcp_gate.relay.upstream import Answer, Body
+from mcp_gate.scanner import LARGE, apart, give_way
 
 MAX_MESSAGE = 32 * 1024 * 1024
-LARGE = 1024 * 1024
 
 
 class Rewriter(Protocol):
@@ -119,14 +118,18 @@ class _Rewritten:
 
     async def _run(self, step: Callable[[], bytes]) -> bytes:
         """Filtering thousands of tools takes long enough for other callers to notice."""
-        return await asyncio.to_thread(step) if self._messages.held > LARGE else step()
+        return await apart(step) if self._messages.held > LARGE else step()
 
     def close(self) -> None:
         self._body.close()
 
 
 def _changed(data: bytes, rewriter: Rewriter) -> bytes | None:
-    return rewriter.rewrite(data) if data.strip() and rewriter.concerns(data) else None
+    give_way()
+    if not (data.strip() and rewriter.concerns(data)):
+        return None
+    give_way()
+    return rewriter.rewrite(data)
 
 
 def _oversized(start: bytes, rewriter: Rewriter) -> bytes:

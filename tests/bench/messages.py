@@ -53,9 +53,11 @@ def event(message):
 
 
 def filler(shape, size):
-    """About `size` bytes of JSON: one long `string`, or many small `objects`."""
+    """About `size` bytes of JSON: one long `string`, many small `objects`, or `numbers`."""
     if shape == "string":
         return {"data": "x" * size}
+    if shape == "numbers":  # The most values that fit, and so the slowest to scan.
+        return {"data": [0] * (size // 2)}
     row = {"id": 12345, "name": "a row", "done": True}
     return {"data": [row] * (size // (len(json.dumps(row, separators=(",", ":"))) + 1))}
 

@@ -62,5 +62,5 @@ def bulk(rig, *options):
     """Reads a whole request before it answers, as nginx's `return` does not, and holds streams."""
     port = free_port()
     command = [sys.executable, "-m", "tests.bench.bulk_server", port, *options]
-    process = rig.start(Process(command, rig.folder / "bulk", port, cwd=ROOT))
+    process = rig.start(Process(command, rig.folder / f"bulk-{port}", port, cwd=ROOT))
     return Target(process, f"aiohttp {aiohttp.__version__}", authenticates=False)

@@ -5,13 +5,18 @@ import statistics
 import time
 
 from tests.bench import client, contenders, messages, report, upstreams, usage
-from tests.bench.bulk_server import pieces
+from tests.bench.bulk_server import SESSIONS, pieces
 from tests.bench.report import MB
+from tests.bench.scenarios.features import RULES
 
 CONTENDERS = {"direct": contenders.direct, "nginx": contenders.nginx, "gate": contenders.gate}
 
 SIZES = {"1 KB": 1000, "10 KB": 10_000, "100 KB": 100_000, "1 MB": MB, "16 MB": 16 * MB}
-REQUESTS = {"string": "request, one string", "objects": "request, small objects"}
+REQUESTS = {
+    "string": "request, one string",
+    "objects": "request, small objects",
+    "numbers": "request, digits",
+}
 ANSWERS = {
     "string": "answer, one string",
     "objects": "answer, small objects",
@@ -106,6 +111,27 @@ def _stalls(rig, targets):
     report.table(rows)
 
 
+def _filtered_stalls(rig):
+    """In a session, a route with rules reads every answer whole, in case it holds a list."""
+    direct, rows = upstreams.bulk(rig, SESSIONS), []
+    gate = contenders.gate(rig, direct, RULES)
+    session = client.in_session(gate, messages.call_headers(rig.tokens[0]))
+    for shape, kind in ANSWERS.items():
+        transfer = Transfer(rig, f"{shape}-{16 * MB}")
+        transfer.repeat(direct)
+        transfer.headers[messages.SESSION] = session[messages.SESSION]
+        worst = rig.interleaved([direct, gate], functools.partial(_worst_delay, rig, transfer))
+        rows.append(
+            {
+                "with rules, in a session": f"{kind}, 16 MB",
+                "gate ms": report.milliseconds(transfer.repeat(gate, rig.seconds / 2)[0]),
+                "worst small call, direct ms": report.milliseconds(max(worst[0])),
+                "through the gate ms": report.milliseconds(max(worst[1])),
+            }
+        )
+    report.table(rows)
+
+
 def run(rig):
     targets = rig.line_up(CONTENDERS, upstreams.bulk(rig))
     for target in targets:
@@ -114,6 +140,7 @@ def run(rig):
     _streamed(rig, targets)
     _by_size(rig, targets)
     _stalls(rig, targets)
+    _filtered_stalls(rig)
     print()
     for target in targets:
         if target.name != "direct":

@@ -1,0 +1,37 @@
+"""Reading megabytes of JSON without holding up other callers.
+
+A scan in C keeps the interpreter to itself even in a thread, for up to 40 ms in 16 MiB. So there
+is one such thread, and it pauses between two scans for long enough that small calls can end.
+"""
+
+import asyncio
+import math
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+
+LARGE = 1024 * 1024
+PAUSE = 0.002
+BURST = 0.005  # Scans that took less than this together need no pause.
+
+_thread = ThreadPoolExecutor(1, "scanner")
+_work = threading.local()
+
+
+async def apart(scan: Callable[..., T], *arguments: object) -> T:
+    def run() -> T:
+        _work.since = -math.inf  # Bringing the text together may have taken long too.
+        return scan(*arguments)
+
+    return await asyncio.get_running_loop().run_in_executor(_thread, run)
+
+
+def give_way() -> None:
+    """Call this before a scan of text that may be large. Outside `apart` it does nothing."""
+    if hasattr(_work, "since") and time.thread_time() - _work.since > BURST:
+        time.sleep(PAUSE)
+        _work.since = time.thread_time()
