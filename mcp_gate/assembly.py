@@ -32,7 +32,7 @@ from mcp_gate.kept import Kept
 from mcp_gate.listening import ListeningStreams
 from mcp_gate.relay.transports import Transports
 from mcp_gate.responses import own_response
-from mcp_gate.routes import RouteCompiler, Shared
+from mcp_gate.routes import Route, RouteCompiler, Shared
 from mcp_gate.store.counters import Counters, LocalCounters
 from mcp_gate.store.secret_key import secret_key
 from mcp_gate.telemetry.audit import AuditLog, Trail
@@ -108,6 +108,7 @@ class Assembly:
         if config.forward_auth_secret:
             internal.update(forward_auth.entries(routes, config.forward_auth_secret))
 
+        self._track(_let_go([*self.answering.routes.values()]))
         self.config, self.answering.routes = config, routes
         self.public.site = Site(entries, config.trusted_proxies)
         self.internal.site = Site(internal, config.trusted_proxies)
@@ -146,7 +147,10 @@ class Assembly:
             finally:
                 await close()
 
-        self._retiring.add(task := asyncio.create_task(close_later()))
+        self._track(close_later())
+
+    def _track(self, work: Coroutine[Any, Any, None]) -> None:
+        self._retiring.add(task := asyncio.create_task(work))
         task.add_done_callback(self._retiring.discard)
 
     def _new_metrics(self) -> "Metrics":
@@ -226,6 +230,13 @@ def _extra(name: str, key: str) -> Iterator[None]:
         yield
     except ImportError:
         raise SetupError(f"{key}: install mcp-gate with its {name} extra") from None
+
+
+async def _let_go(routes: list[Route]) -> None:
+    """One at a time: freeing all their rules in one step would hold up calls."""
+    while routes:
+        routes.pop()
+        await asyncio.sleep(0)
 
 
 async def _jwks(signers: list[SigningKeys]) -> dict[str, Any]:

@@ -125,3 +125,15 @@ def test_port_in_use_is_named(tmp_path):
         result = run_command("serve", *FLAGS, "--listen", address, cwd=tmp_path)
     assert result.returncode == 2
     assert f"cannot listen on {address}: Address already in use" in result.stderr
+
+
+def test_gate_that_only_verifies_tokens_loads_nothing_optional(tmp_path):
+    config = {
+        "issuers": {"corp": {"url": "http://127.0.0.1:1"}},
+        "routes": {"wiki": {"upstream": "http://127.0.0.1:1/mcp"}},
+    }
+    with GateProcess(tmp_path, config, env={"PYTHONPROFILEIMPORTTIME": "1"}) as gate:
+        imported = {line.rpartition("|")[2].strip() for line in gate.stderr.splitlines()}
+    assert "jwt" in imported
+    optional = "authlib cel_expr_python jinja2 opentelemetry prometheus_client redis sqlite3"
+    assert not imported & {*optional.split(), "mcp_gate.relay.stdio"}

@@ -5,6 +5,7 @@ case, and C's stop at a NUL. Such objects are refused. Values that the gate has 
 skipped, never built, so a large argument costs one quick scan.
 """
 
+import functools
 import itertools
 import operator
 import re
@@ -61,13 +62,6 @@ class _Key(str):
 
 
 _Pairs = dict[_Key, Raw]
-# A list that the decoder itself gives up on when it grows too long.
-_Batch = msgspec.defstruct(
-    "_Batch",
-    [(f"member_{n}", Raw, Raw()) for n in range(MAX_BATCH)],
-    array_like=True,
-    forbid_unknown_fields=True,
-)
 _decode_small = msgspec.json.Decoder(_Pairs, dec_hook=operator.call).decode
 _decode_text = msgspec.json.Decoder(str).decode
 _is_batch = re.compile(rb"[ \t\r\n]*\[").match
@@ -137,10 +131,17 @@ def text_of(members: Mapping[str, Raw], key: str) -> str:
     return text
 
 
+@functools.cache
+def _batch() -> type[msgspec.Struct]:
+    """A list that the decoder itself gives up on when it grows too long. Few clients send any."""
+    members = [(f"member_{n}", Raw, Raw()) for n in range(MAX_BATCH)]
+    return msgspec.defstruct("Batch", members, array_like=True, forbid_unknown_fields=True)
+
+
 def _calls(body: bytes) -> tuple[tuple[Call, ...], bool]:
     if body[:1] == b"{" or not _is_batch(body):
         return (_call(body),), False
-    members = filter(None, msgspec.structs.astuple(msgspec.json.decode(body, type=_Batch)))
+    members = filter(None, msgspec.structs.astuple(msgspec.json.decode(body, type=_batch())))
     if not (calls := tuple(map(_call, members))):
         raise _invalid("the batch is empty")
     return calls, True

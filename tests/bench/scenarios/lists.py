@@ -15,13 +15,18 @@ RULES = {f"service_{n}_*": "deny" if n % 2 else {"scopes": ["more"]} for n in ra
 BODY = b'{"jsonrpc":"2.0","id":1,"method":"tools/list"}'
 
 
-def _tool(number):
+def _tool(number, edition=0):
     properties = {f"field_{n}": {"type": "string", "description": "A value."} for n in range(5)}
     return {
-        "name": f"service_{number % 200}_action_{number}",
+        "name": f"service_{number % 200}_action_{number}_{edition}",
         "description": "Does one thing to one record of the service. " * 4,
         "inputSchema": {"type": "object", "properties": properties},
     }
+
+
+def _listing(count, edition):
+    tools = [_tool(number, edition) for number in range(count)]
+    return json.dumps({"jsonrpc": "2.0", "id": 1, "result": {"tools": tools}})
 
 
 def _fetch(rig, target):
@@ -62,8 +67,7 @@ def _worst_delay(rig, target):
 def run(rig):
     rows = []
     for count in COUNTS:
-        answer = {"jsonrpc": "2.0", "id": 1, "result": {"tools": list(map(_tool, range(count)))}}
-        file = rig.write(f"tools-{count}/list.json", json.dumps(answer))
+        file = rig.write(f"tools-{count}/list.json", _listing(count, 0))
         # nginx serves files to GET only, and error_page turns the POST into one.
         serve = f"root {file.parent}; try_files /list.json =404; error_page 405 =200 $uri;"
         call = f"if ($http_mcp_name) {{ return 200 '{messages.ANSWER.decode()}'; }}"
@@ -76,6 +80,12 @@ def run(rig):
         first = [measure(target) for target in targets]
         later = [[measure(target) for target in targets] for _ in range(10 * rig.rounds)]
         plain, filtered = map(statistics.median, zip(*later, strict=True))
+        # The first figure is one sample, from a process that has never held so large an answer.
+        unseen = []
+        for edition in range(1, 1 + 3 * rig.rounds):
+            file.write_text(_listing(count, edition))
+            without, with_ = map(measure, targets)
+            unseen.append(with_ - without)
         worst = map(max, rig.interleaved(targets, functools.partial(_worst_delay, rig)))
         rows.append(
             {
@@ -84,7 +94,8 @@ def run(rig):
                 "no rules ms": f"{plain:.2f}",
                 "rules ms": f"{filtered:.2f}",
                 "added ms": f"{filtered - plain:.2f}",
-                "added on first sight ms": f"{first[1] - first[0]:.2f}",
+                "added for new names ms": f"{statistics.median(unseen):.2f}",
+                "added to a gate's first list ms": f"{first[1] - first[0]:.2f}",
                 **{
                     f"worst other call, {target.name} ms": report.milliseconds(delay)
                     for target, delay in zip(targets, worst, strict=True)
