@@ -88,6 +88,8 @@ class Unreadable(Exception):
 
 
 def read_document(source: bytes, references: References) -> Document:
+    if not yaml.__with_libyaml__:
+        raise Unreadable(1, "cannot be read: this PyYAML lacks libyaml; install it from a wheel")
     try:
         return _Reader(source, references).document()
     except yaml.MarkedYAMLError as error:

@@ -5,6 +5,7 @@ import itertools
 import statistics
 import time
 
+from mcp_gate.listening import RECHECK_EVERY
 from tests.bench import client, contenders, report, upstreams, usage
 from tests.bench.rig import Failed, open_file_limit
 
@@ -25,6 +26,13 @@ def _is_open(connection):
     return False
 
 
+def _idle_load(target):
+    """Over one round of the gate's checks."""
+    before = usage.cpu_seconds(target.process)
+    time.sleep(RECHECK_EVERY)
+    return (usage.cpu_seconds(target.process) - before) / RECHECK_EVERY
+
+
 def _measure(rig, target, count):
     callers = client.bearers(rig.tokens)
 
@@ -40,6 +48,7 @@ def _measure(rig, target, count):
             connections.append(stack.enter_context(client.connect(target)))
             client.open_stream(target, connections[-1], token)
         opening = time.monotonic() - start
+        idle = _idle_load(target)
         beside, after = median_call(), usage.resident(target.process)
         if closed := count - sum(map(_is_open, connections)):
             raise Failed(f"{target.name} ended {closed} of {count} streams")
@@ -50,6 +59,7 @@ def _measure(rig, target, count):
         "MB before": report.megabytes(before),
         "MB open": report.megabytes(after),
         "seconds to open": f"{opening:.1f}",
+        "idle % of a core": f"{idle:.1%}",
         "call µs before": alone,
         "call µs open": beside,
     }
