@@ -5,7 +5,7 @@ import itertools
 import statistics
 import time
 
-from mcp_gate.listening import RECHECK_EVERY
+from mcp_gate.relay.delivery import KEEP_ALIVE_EVERY
 from tests.bench import client, contenders, report, upstreams, usage
 from tests.bench.rig import Failed, open_file_limit
 
@@ -27,10 +27,10 @@ def _is_open(connection):
 
 
 def _idle_load(target):
-    """Over one round of the gate's checks."""
+    """Over one round of keep-alive comments, which holds three rounds of checks."""
     before = usage.cpu_seconds(target.process)
-    time.sleep(RECHECK_EVERY)
-    return (usage.cpu_seconds(target.process) - before) / RECHECK_EVERY
+    time.sleep(KEEP_ALIVE_EVERY)
+    return (usage.cpu_seconds(target.process) - before) / KEEP_ALIVE_EVERY
 
 
 def _measure(rig, target, count):
