@@ -13,6 +13,7 @@ from mcp_gate.model import Message, Secret
 from mcp_gate.protocol import jsonrpc
 from mcp_gate.protocol.headers import JSON
 from mcp_gate.scanner import LARGE, apart
+from mcp_gate.wire import take_whole
 
 # A body may take this long, and one second more for each 16 KiB that has arrived.
 BODY_GRACE = 20.0
@@ -79,7 +80,7 @@ async def read_body(request: web.BaseRequest, limit: int, hold: Hold | None = No
     content = request.content
     try:
         body = (
-            content.read_nowait() if content.is_eof() else await _await_body(request, limit, hold)
+            take_whole(content) if content.is_eof() else await _await_body(request, limit, hold)
         )
     except TimeoutError:
         raise Refusal(Reason.request_timeout) from None

@@ -11,7 +11,7 @@ from collections.abc import Callable, Coroutine
 from operator import attrgetter
 from typing import Any
 
-from aiohttp import HttpVersion11, web
+from aiohttp import EMPTY_PAYLOAD, HttpVersion11, StreamReader, web
 from aiohttp.base_protocol import BaseProtocol
 from aiohttp.helpers import rfc822_formatted_time
 from aiohttp.http import RawRequestMessage, StreamWriter
@@ -25,15 +25,16 @@ _serialize: Callable[[str, Any], bytes] = _serialize_headers
 
 
 class Outbox:
-    """Sends the first small message of a loop turn at once, and the others together after it.
+    """Sends small messages together, in the loop's next turn.
 
     Each write to an idle peer has to wake it, which costs more than the write. In a burst, one
-    wake-up serves them all.
+    wake-up serves them all. While messages come singly, each goes out at once.
     """
 
     def __init__(self) -> None:
         self._call_soon = asyncio.get_running_loop().call_soon
-        self._waiting: list[tuple[asyncio.Transport, bytes]] | None = None
+        self._waiting: list[tuple[asyncio.Transport, bytes]] = []
+        self._this_turn = self._last_turn = 0  # Counts of messages.
 
     def send(
         self,
@@ -49,16 +50,19 @@ class Outbox:
         head = _serialize(start_line, headers)  # It refuses line breaks in a value.
         if now or len(body) > _SMALL:
             transport.writelines((head, body))
-        elif self._waiting is None:
-            transport.write(head + body)
-            self._waiting = []
+            return
+        if not self._this_turn:
             self._call_soon(self._flush)
+        self._this_turn += 1
+        if self._this_turn == 1 and self._last_turn <= 1:
+            transport.write(head + body)
         else:
             self._waiting.append((transport, head + body))
 
     def _flush(self) -> None:
-        waiting, self._waiting = self._waiting, None
-        for transport, message in waiting or ():
+        waiting, self._waiting = self._waiting, []
+        self._this_turn, self._last_turn = 0, self._this_turn
+        for transport, message in waiting:
             if not transport.is_closing():
                 transport.write(message)
 
@@ -129,7 +133,7 @@ class WholeResponse(RelayedResponse):
     __slots__ = ("_body",)
 
     def __init__(self, request: Any, status: int, headers: dict[str, str], body: bytes) -> None:
-        super().__init__(request, status, headers)
+        RelayedResponse.__init__(self, request, status, headers)
         self._body = body
 
     async def write_eof(self) -> None:
@@ -186,6 +190,18 @@ class ResumesOnlyIfPaused(BaseProtocol):
     def resume_reading(self, resume_parser: bool = True) -> None:
         if self.has_paused:
             super().resume_reading(resume_parser)
+
+
+def take_whole(body: StreamReader) -> bytes:
+    """As `read_nowait`, for a body that has ended."""
+    if body is EMPTY_PAYLOAD:
+        return b""
+    if body._exception:
+        raise body._exception
+    whole = b"".join(body._buffer)
+    body._buffer.clear()
+    body._protocol.resume_reading()
+    return whole
 
 
 class InlineRequests:

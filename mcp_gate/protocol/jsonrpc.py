@@ -7,7 +7,6 @@ skipped, never built, so a large argument costs one quick scan.
 
 import functools
 import itertools
-import operator
 import re
 from collections.abc import Callable, Mapping
 from typing import TypeVar
@@ -54,15 +53,22 @@ _LONE_SURROGATE = re.compile(rb"\\u(?:%s(?!\\u%s)|(?<!\\u%s\\u)%s)" % (_HIGH, _L
 _SMALL = 8192
 
 
-class _Key(str):
-    """Hashes by identity, so that a dict keeps repeated keys apart."""
+class _Key:
+    """A member's name that equals no other, so that a dict keeps repeated members apart."""
 
     __slots__ = ()
-    __hash__ = object.__hash__
+    name: str
+
+
+class _MadeKey(_Key, msgspec.Struct, eq=False, gc=False):
+    """What the decoder's hook makes of its two arguments. Nothing is quicker to make."""
+
+    kind: type
+    name: str
 
 
 _Pairs = dict[_Key, Raw]
-_decode_small = msgspec.json.Decoder(_Pairs, dec_hook=operator.call).decode
+_decode_small = msgspec.json.Decoder(_Pairs, dec_hook=_MadeKey).decode
 _decode_text = msgspec.json.Decoder(str).decode
 _is_batch = re.compile(rb"[ \t\r\n]*\[").match
 
@@ -113,7 +119,7 @@ def error_body(reason: Reason, message: str, request_id: Raw | None) -> bytes:
 
 def pairs_of(raw: Raw, what: str) -> list[tuple[str, Raw]]:
     """The members of an object inside a parsed message, repeats included."""
-    return [(str(key), value) for key, value in _inner(raw, what, MAX_ARGUMENTS).items()]
+    return [(key.name, value) for key, value in _inner(raw, what, MAX_ARGUMENTS).items()]
 
 
 def members_of(raw: Raw, what: str) -> dict[str, Raw]:
@@ -179,10 +185,10 @@ def _object(data: bytes | Raw, limit: int) -> _Pairs:
 def _decode_counting(data: bytes | Raw, limit: int) -> _Pairs:
     allowance = iter(range(limit + 1))
 
-    def key(_: type, text: str) -> _Key:
+    def key(kind: type, text: str) -> _Key:
         if next(allowance, None) is None:
             raise _too_many(limit)
-        return _Key(text)
+        return _MadeKey(kind, text)
 
     give_way()
     return msgspec.json.decode(data, type=_Pairs, dec_hook=key)
@@ -192,14 +198,16 @@ def _unambiguous(pairs: _Pairs, known: frozenset[str]) -> dict[str, Raw]:
     """The object by lower-case name, provided that every parser finds the same members in it."""
     members = {}
     for key, value in pairs.items():
-        members[key.lower()] = value
-    if len(members) != len(pairs):
-        raise _invalid("a member is repeated, or differs from another only in letter case")
-    spelt = "".join(pairs)
+        members[key.name] = value
+    spelt = "".join(members)
     if not (spelt.isascii() and spelt.isprintable()):
         raise _invalid("a member's name is not printable ASCII")
-    if not spelt.islower() and any(key.lower() in known and not key.islower() for key in pairs):
-        raise _invalid("a standard member is not spelt in lower case")
+    if not spelt.islower():
+        if any(name.lower() in known and not name.islower() for name in members):
+            raise _invalid("a standard member is not spelt in lower case")
+        members = {name.lower(): value for name, value in members.items()}
+    if len(members) != len(pairs):
+        raise _invalid("a member is repeated, or differs from another only in letter case")
     return members
 
 

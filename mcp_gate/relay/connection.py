@@ -15,19 +15,19 @@ import aiohttp
 from aiohttp.client_proto import ResponseHandler
 from aiohttp.client_reqrep import ConnectionKey
 from aiohttp.connector import Connection
-from aiohttp.http import HttpProcessingError, RawResponseMessage
+from aiohttp.http import HttpProcessingError, HttpResponseParser, RawResponseMessage
 from yarl import URL
 
 from mcp_gate.errors import Reason, Refusal
-from mcp_gate.wire import Outbox, ResumesOnlyIfPaused
+from mcp_gate.wire import Outbox, ResumesOnlyIfPaused, take_whole
 
 CONNECT_TIMEOUT = 10
 # Shorter than any common server's, so that a POST never meets a connection that is closing.
 # A POST that may have run cannot be sent again.
 IDLE_TIMEOUT = 1.5
-MAX_DISCARDS = 20
 BUFFER = 64 * 1024
 
+_ATTEMPTS = range(20)  # To find a connection on which nothing has arrived unasked.
 _TIMEOUTS = aiohttp.ClientTimeout(total=None, connect=CONNECT_TIMEOUT)
 _BROKEN = (aiohttp.ClientError, HttpProcessingError, aiohttp.EofStream, OSError)
 
@@ -43,8 +43,14 @@ class _Protocol(ResumesOnlyIfPaused, ResponseHandler):
 
     def expect_answer(self, seconds: float) -> None:
         # A new parser: the last may hold a trailer or a surplus answer, meant for someone else.
-        self.set_response_params(
-            read_until_eof=True, auto_decompress=False, read_bufsize=BUFFER, max_field_size=BUFFER
+        self._parser = HttpResponseParser(
+            self,
+            self._loop,
+            BUFFER,
+            max_field_size=BUFFER,
+            payload_exception=aiohttp.ClientPayloadError,
+            read_until_eof=True,
+            auto_decompress=False,
         )
         # One timer serves many requests. It is moved only when it rings, or would ring late.
         deadline = self.deadline = self._loop.time() + seconds
@@ -94,8 +100,8 @@ class Response:
         payload = self._payload
         if not payload.is_eof() or payload.exception() or self._was_reset():
             return self
-        whole = payload.read_nowait()
-        _let_go(self._connection, reusable=payload.at_eof())
+        whole = take_whole(payload)
+        _let_go(self._connection, reusable=True)
         return whole
 
     async def read(self) -> bytes:
@@ -136,7 +142,7 @@ class Server:
     async def request(
         self, method: str, target: str, headers: dict[str, str], body: bytes, timeout: float
     ) -> Response:
-        for _ in range(MAX_DISCARDS):
+        for _ in _ATTEMPTS:
             try:
                 connection = await self._pool.connect(self._address, [], _TIMEOUTS)
             except (aiohttp.ClientError, OSError) as error:
