@@ -79,9 +79,7 @@ def _is_json_in_utf8(content_type: str) -> bool:
 async def read_body(request: web.BaseRequest, limit: int, hold: Hold | None = None) -> bytes:
     content = request.content
     try:
-        body = (
-            take_whole(content) if content.is_eof() else await _await_body(request, limit, hold)
-        )
+        body = take_whole(content) if content.is_eof() else await _await_body(request, limit, hold)
     except TimeoutError:
         raise Refusal(Reason.request_timeout) from None
     except (web.RequestPayloadError, HttpProcessingError):

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from mcp_gate.config.routes import RouteConfig
 from mcp_gate.model import Caller, Secret
+from mcp_gate.policy import listing
 from mcp_gate.policy.listing import ListFilter
 from mcp_gate.policy.policy import Policy
 from mcp_gate.protocol import jsonrpc, sse
@@ -191,6 +192,22 @@ async def test_huge_result_streams_but_a_huge_list_does_not(
     except aiohttp.ClientPayloadError:
         outcome = "broken off"
     assert outcome == ("broken off" if "event" in content_type else (502, "upstream_broken"))
+
+
+@pytest.mark.parametrize(
+    ("text", "is_list"),
+    [
+        (b'"resourceTemplates":[', True),
+        (b'"tools"' + b" " * 70 + b":" + b"\n" * 70 + b"[", True),
+        (b'"tools" : "none", "completion": {', True),
+        (b'"tools" : "none"', False),
+        (b'["tools", {', False),
+    ],
+)
+def test_list_is_noticed_wherever_a_large_message_is_cut_for_scanning(monkeypatch, text, is_list):
+    monkeypatch.setattr(listing, "LARGE", 32)
+    lists = ListFilter(None, None, expects_list=False, completions=None)
+    assert {lists.concerns(b"x" * n + text + b"x" * 40) for n in range(70)} == {is_list}
 
 
 async def test_completion_does_not_suggest_denied_resources(gate, upstream):

@@ -23,6 +23,8 @@ MAX_DEPTH = 32
 _STANDARD = "tag:yaml.org,2002:"
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
 _NO_BREAK_SPACE = re.compile(rb"^[^#\n]*?\xc2\xa0", re.MULTILINE)
+# YAML allows a tab on an empty line, before a comment and after a dash. libyaml does not.
+_HARMLESS_TABS = re.compile(rb"^(?:[ \t]++(?=#|\r?$)| *+(?:-[ \t]++)++)", re.MULTILINE)
 _PASTED = "holds a no-break space; type a plain one there"
 _STAR_HINT = '; a pattern or value that starts with * needs quotes, as in "*"'
 _BRACES_HINT = "; inside { } or [ ], put a value that holds ${...} in quotes"
@@ -93,6 +95,9 @@ def read_document(source: bytes, references: References) -> Document:
     try:
         return _Reader(source, references).document()
     except yaml.MarkedYAMLError as error:
+        spaced = _HARMLESS_TABS.sub(lambda tabs: tabs[0].replace(b"\t", b" "), source)
+        if spaced != source and b"\t" in _line_at(source, error.problem_mark):
+            return read_document(spaced, references)
         raise _not_yaml(source, error) from None
     except yaml.reader.ReaderError as error:
         line = source.count(b"\n", 0, error.position) + 1
@@ -106,17 +111,20 @@ def _not_yaml(source: bytes, error: yaml.MarkedYAMLError) -> Unreadable:
     if pasted := _NO_BREAK_SPACE.search(source):
         return Unreadable(source.count(b"\n", 0, pasted.end()) + 1, _PASTED)
     mark, gist = error.problem_mark, error.problem or ""
-    text = source.decode("utf-16" if source[:1] in b"\xfe\xff" else "utf-8-sig", "replace")
-    line, index = (mark.line + 1, mark.index) if mark else (1, 0)
+    line, text = mark.line + 1 if mark else 1, _line_at(source, mark)
     if "alias" in f"{error.context} {gist}":
         gist += _STAR_HINT
-    elif text.startswith("\t", index):
-        gist = "a tab; YAML is indented with spaces, and so is what follows a dash"
-    elif text.startswith("${", index - 1):
+    elif text.lstrip(b" ").startswith(b"\t"):
+        gist = "a tab; YAML is indented with spaces"
+    elif gist.startswith("did not find expected ','") and b"${" in text:
         gist += _BRACES_HINT
     elif error.context_mark and error.context_mark.line + 1 != line:
         gist += f", in what begins on line {error.context_mark.line + 1}"
     return Unreadable(line, f"not valid YAML: {gist}")
+
+
+def _line_at(source: bytes, mark: Any) -> bytes:
+    return b"".join(source.splitlines()[mark.line : mark.line + 1]) if mark else b""
 
 
 class _Anchor(NamedTuple):

@@ -17,6 +17,7 @@ from mcp_gate.model import Caller, Message
 from mcp_gate.policy.policy import Policy
 from mcp_gate.policy.targets import LIST_METHODS, Completion, completion_in
 from mcp_gate.protocol.jsonrpc import COMPLETE, despite_lone_surrogates
+from mcp_gate.scanner import LARGE, give_way
 
 MAX_SUGGESTIONS = 100  # The specification's own limit.
 # A result's member, the rules that govern it, and the member that names each of its items.
@@ -26,9 +27,11 @@ _LISTS = {
     "resources": ("resources", "uri"),
     "resourceTemplates": ("resources", "uriTemplate"),
 }
-_MAY_HOLD_LIST = re.compile(
-    rb'"(?:tools|prompts|resources|resourceTemplates|completion)"\s*:\s*[\[{]'
-).search
+# It may also end with the text in which it is looked for, since that can be a window on more.
+_LIST_START = re.compile(
+    rb'"(?:tools|prompts|resources|resourceTemplates|completion)"\s*+(?::\s*+)?+(?:[\[{]|\Z)'
+)
+_OVERLAP = len('"resourceTemplates"')
 is_tool_result = re.compile(rb'"result"\s*:\s*\{[^\[]{0,4096}?"content"\s*:\s*\[').search
 
 
@@ -79,7 +82,15 @@ class ListFilter:
         return True
 
     def concerns(self, data: bytes) -> bool:
-        return self.expects_list or _MAY_HOLD_LIST(data) is not None
+        if self.expects_list:
+            return True
+        for start in range(0, len(data), LARGE):
+            if start:
+                give_way()
+            found = _LIST_START.search(data, start, start + LARGE + _OVERLAP)
+            if found and _LIST_START.match(data, found.start()):
+                return True
+        return False
 
     def rewrite(self, data: bytes) -> bytes | None:
         """The filtered message or batch, or None if it holds no list."""
@@ -104,6 +115,7 @@ class ListFilter:
     def _message(self, message: dict[str, Raw]) -> bytes | None:
         if "result" not in message or memoryview(message["result"])[0] != ord("{"):
             return None
+        give_way()
         result = _decode_object(message["result"])
         if "content" in result and not self.expects_list:  # A tool's result may have any members.
             return None
@@ -122,6 +134,7 @@ class ListFilter:
 
     def _visible(self, items: Raw, kind: str, named_by: str) -> list[Raw]:
         names = [getattr(item, named_by) for item in _decode_items(items) or ()]
+        give_way()
         shows, caller = self._policy.shows, self._caller
         return [
             raw

@@ -29,6 +29,11 @@ VARIANTS = {
     "spaces at line ends": PLAIN.replace("\n", "  \n").encode(),
     "tabs at line ends": PLAIN.replace("\n", "\t\n").encode(),
     "a tab after each colon": PLAIN.replace(": ", ":\t").encode(),
+    "tabs on blank lines": PLAIN.replace("\n", "\n\t\n").encode(),
+    "comments after a tab": PLAIN.replace("\n", "\r\n\t# note\r\n").encode(),
+    "a tab after a dash": PLAIN.replace(
+        " [équipe, 開発]", "\n      -\téquipe\n      - \t開発"
+    ).encode(),
     "blank lines": PLAIN.replace("\n", "\n \n").encode(),
     "wide spacing": PLAIN.replace("  ", "    ").replace(": ", " :   ").encode(),
     "all indented": re.sub("(?m)^", "  ", PLAIN).encode(),
