@@ -1,7 +1,5 @@
 """How much one user may take: requests over time, and requests open at once."""
 
-from collections import Counter
-
 from mcp_gate.config.fields import Rate
 from mcp_gate.config.operations import LimitsConfig
 from mcp_gate.errors import Reason, Refusal
@@ -20,13 +18,15 @@ class RateLimits:
 
     async def charge(self, caller: Caller, message: Message, decision: Decision) -> None:
         """Each member of a batch counts. A call that its rule turns away is free for the route."""
-        limited = ((rule.label, rule.rate) for rule in decision.rules if rule.rate)
-        charges = Counter[tuple[str, Rate]](limited)
-        if self._rate:
-            # Answering the server's own question is part of a call that was charged already.
-            requests = sum(call.method is not None for call in message.calls)
-            charges["the route", self._rate] = requests if message.calls else 1
-        for (label, rate), amount in (+charges).items():
+        charges: dict[tuple[str, Rate], int] = {}
+        for rule in decision.rules:
+            if rule.rate:
+                charges[rule.label, rule.rate] = charges.get((rule.label, rule.rate), 0) + 1
+        # Answering the server's own question is part of a call that was charged already.
+        requests = [call for call in message.calls if call.method is not None]
+        if self._rate and (requests or not message.calls):
+            charges["the route", self._rate] = len(requests) or 1
+        for (label, rate), amount in charges.items():
             key = repr((self._route, label, rate.seconds, caller.issuer, caller.subject))
             count = await self._counters.add(key, amount, rate.seconds)
             if count.total > rate.requests:

@@ -84,13 +84,14 @@ class ListFilter:
     def concerns(self, data: bytes) -> bool:
         if self.expects_list:
             return True
-        for start in range(0, len(data), LARGE):
-            if start:
-                give_way()
+        start = 0
+        while True:
             found = _LIST_START.search(data, start, start + LARGE + _OVERLAP)
             if found and _LIST_START.match(data, found.start()):
                 return True
-        return False
+            if (start := start + LARGE) >= len(data):
+                return False
+            give_way()
 
     def rewrite(self, data: bytes) -> bytes | None:
         """The filtered message or batch, or None if it holds no list."""

@@ -65,7 +65,7 @@ class Policy:
                         return Decision("deny", (rule,), why)
                     rules.append(rule)
         for rule in rules:
-            if rule.scopes and self._missing(caller, rule):
+            if not caller.scopes.issuperset(rule.scopes) and self._missing(caller, rule):
                 return self._step_up(caller, rules)
         return Decision("allow", tuple(rules[1:] or rules))
 

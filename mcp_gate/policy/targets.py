@@ -1,7 +1,7 @@
 """Which tools, prompts and resources a call touches, by whichever door it comes."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import msgspec
@@ -19,6 +19,7 @@ LIST_METHODS = frozenset(
     {"tools/list", "prompts/list", "resources/list", "resources/templates/list"}
 )
 _GUARDED = frozenset({*jsonrpc.NAMED_BY, *LIST_METHODS, jsonrpc.COMPLETE, jsonrpc.LISTEN})
+_KIND_OF = {method: method.partition("/")[0] for method in jsonrpc.NAMED_BY}
 _EXPRESSION = re.compile(r"\{([+#./;?&]?)([^{}]*)\}")
 
 
@@ -52,18 +53,19 @@ class Completion(NamedTuple):
         return _EXPRESSION.sub(expand, self.template)
 
 
-def targets(call: Call) -> Iterator[Target]:
+def targets(call: Call) -> Iterable[Target]:
     method = call.method
     if method in jsonrpc.NAMED_BY:
         if call.name is None:
             raise Refusal(Reason.invalid_message, f"{jsonrpc.NAMED_BY[method]} is missing")
-        yield Target(method.partition("/")[0], call.name, call.params.get("arguments"))
-    elif method == jsonrpc.COMPLETE:
-        yield from _completed(call)
-    elif method == jsonrpc.LISTEN:
-        yield from (Target("resources", uri) for uri in _subscribed(call))
-    elif method and method not in _GUARDED and fold(method) in _GUARDED:
+        return (Target(_KIND_OF[method], call.name, call.params.get("arguments")),)
+    if method == jsonrpc.COMPLETE:
+        return _completed(call)
+    if method == jsonrpc.LISTEN:
+        return (Target("resources", uri) for uri in _subscribed(call))
+    if method and method not in _GUARDED and fold(method) in _GUARDED:
         raise Refusal(Reason.invalid_message, f"the method is another spelling of {fold(method)}")
+    return ()
 
 
 def completion_in(call: Call) -> Completion | None:

@@ -17,7 +17,7 @@ class StreamableHttp:
     async def send(self, request: Outbound, credential: Credential) -> Answer | None:
         headers = request.headers
         if request.session is not None:
-            headers = {**headers, "mcp-session-id": request.session}
+            headers["mcp-session-id"] = request.session
         response = await self._endpoint.request(
             request.method, headers, request.message.body, credential
         )

@@ -3,10 +3,8 @@ import sys
 
 import pytest
 
-pytest.register_assert_rewrite("tests.faults.stage", "tests.faults.crowd")
-
-from tests.faults.stage import ServedGate  # noqa: E402
-from tests.store.redis_server import RedisServer  # noqa: E402
+from tests.faults.stage import ServedGate
+from tests.store.redis_server import RedisServer
 
 # Memory is read from /proc, and a disk is filled with prlimit(2).
 collect_ignore_glob = [] if sys.platform == "linux" else ["test_*.py"]
