@@ -116,6 +116,8 @@ def _not_yaml(source: bytes, error: yaml.MarkedYAMLError) -> Unreadable:
         gist += _STAR_HINT
     elif text.lstrip(b" ").startswith(b"\t"):
         gist = "a tab; YAML is indented with spaces"
+    elif text.startswith(b"```"):
+        gist = "a Markdown fence; remove the lines that start with ```"
     elif gist.startswith("did not find expected ','") and b"${" in text:
         gist += _BRACES_HINT
     elif error.context_mark and error.context_mark.line + 1 != line:

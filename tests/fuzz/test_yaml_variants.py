@@ -61,8 +61,9 @@ def test_variant_means_the_same(tmp_path, variant):
         (PLAIN.encode("cp1252", "replace"), "save as UTF-8"),
         (PLAIN.replace("  ", "\t").encode(), "indented with spaces"),
         (PLAIN.replace("    url", "\xa0\xa0\xa0\xa0url").encode(), "no-break space"),
+        (f"```yaml\n{PLAIN}```\n".encode(), "Markdown fence"),
     ],
-    ids=["Windows-1252", "indented with tabs", "pasted from a web page"],
+    ids=["Windows-1252", "indented with tabs", "pasted from a web page", "pasted from a chat"],
 )
 def test_variant_that_is_not_yaml_says_what_to_change(tmp_path, source, advice):
     status, output = check(tmp_path / "gate.yaml", source)
