@@ -17,13 +17,13 @@ from mcp_gate.model import Caller, Message
 from mcp_gate.policy.listing import ListFilter
 from mcp_gate.policy.policy import Decision
 from mcp_gate.protocol.headers import SESSION_ID
-from mcp_gate.relay.delivery import CUT_STREAM, SMALL, Delivery
+from mcp_gate.relay.delivery import CUT_STREAM, Delivery
 from mcp_gate.relay.rewriting import rewritten
 from mcp_gate.relay.upstream import Answer, Outbound, Prefixed
 from mcp_gate.responses import ALWAYS
 from mcp_gate.routes import Route
 from mcp_gate.telemetry.audit import Trail
-from mcp_gate.wire import Response, WholeResponse
+from mcp_gate.wire import SMALL, Response, WholeResponse
 
 
 class Answering:

@@ -70,8 +70,9 @@ class Door:
                 trail.refusal = as_refusal(error)
                 response = entry.refuse(request, trail, trail.refusal)
             trail.status = response.status
-            if self.is_draining:  # Tells the other side not to send on this connection again.
-                response.force_close()
+            # A client that was never asked for its body may or may not send it now.
+            if self.is_draining or (not request.content.is_eof() and "Expect" in request.headers):
+                response.force_close()  # Tells it not to send on this connection again.
             return response
         except asyncio.CancelledError as cancellation:
             # Else task, exception and frames form a cycle that keeps the request and its token.

@@ -54,6 +54,8 @@ class _Connection(ResumesOnlyIfPaused, web.RequestHandler):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
+        if self._task_handler:  # It closes the transport when it ends.
+            self._task_handler.add_done_callback(self._watch_rest)
         self.remote = self.peername[0] if self.peername else None
         if sys.version_info < (3, 12):
             self._loop = InlineRequests(self._loop)  # type: ignore[assignment]
@@ -80,12 +82,11 @@ class _Connection(ResumesOnlyIfPaused, web.RequestHandler):
 
     def resume_writing(self) -> None:
         super().resume_writing()
-        self._watch_output(None)
+        if self.transport and not self.transport.is_closing():
+            self._watch_output(None)
 
     def force_close(self) -> None:
-        """Closing waits until the peer has read what is left, which may be never."""
-        if self.transport and self.transport.get_write_buffer_size():
-            self._watch_output(self.transport)
+        self._watch_rest()
         super().force_close()
 
     def connection_lost(self, exc: BaseException | None) -> None:
@@ -93,6 +94,11 @@ class _Connection(ResumesOnlyIfPaused, web.RequestHandler):
         self.transport = None  # Nothing is left to wait for.
         super().connection_lost(exc)
         self._watch_output(None)
+
+    def _watch_rest(self, _: object = None) -> None:
+        """Closing waits until the peer has read what is left, which may be never."""
+        if self.transport and self.transport.get_write_buffer_size():
+            self._watch_output(self.transport)
 
     def _watch_output(self, transport: asyncio.Transport | None) -> None:
         if self._stalled:

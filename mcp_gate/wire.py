@@ -18,8 +18,8 @@ from aiohttp.http import RawRequestMessage, StreamWriter
 from aiohttp.http_writer import _serialize_headers
 from aiohttp.web_response import REASON_PHRASES
 
-# A larger body is not copied behind its head.
-_SMALL = 64 * 1024
+# A larger body is not copied behind its head, nor awaited whole.
+SMALL = 64 * 1024
 _STATUS_LINES = {n: f"HTTP/1.1 {n} {REASON_PHRASES.get(n, '')}" for n in range(200, 600)}
 _serialize: Callable[[str, Any], bytes] = _serialize_headers
 
@@ -48,7 +48,7 @@ class Outbox:
         if transport is None or transport.is_closing():
             raise ConnectionResetError
         head = _serialize(start_line, headers)  # It refuses line breaks in a value.
-        if now or len(body) > _SMALL:
+        if now or len(body) > SMALL:
             transport.writelines((head, body))
             return
         if not self._this_turn:
@@ -142,7 +142,8 @@ class WholeResponse(RelayedResponse):
             headers.pop("Content-Length", None)
         else:
             headers["Content-Length"] = str(len(self._body))
-        can_wait = self.keep_alive and not protocol._messages  # Else it closes, or has pipelined.
+        # Else the connection closes, or a pipelined request is queued or behind an unread body.
+        can_wait = self.keep_alive and not protocol._messages and self._request.content.is_eof()
         protocol.outbox.send(
             protocol.transport, _STATUS_LINES[status], headers, self._body, not can_wait
         )

@@ -55,6 +55,19 @@ async def test_a_clients_text_stays_inside_its_record(start_gate):
     assert (record["subject"], record["tool"], record["arguments"]) == (name, name, {"a": [name]})
 
 
+async def test_record_that_cannot_be_made_costs_no_other(tmp_path):
+    with (file := tmp_path / "audit").open("wb") as output_file:
+        audit = AuditLog(output_file.fileno())
+        for address in ("first", "\ud800", "last"):
+            audit.write(Trail(address, "POST"))
+        audit.close()
+    assert [json.loads(line)["address"] for line in file.read_text().splitlines()] == [
+        "first",
+        "last",
+    ]
+    assert audit.lost == 1
+
+
 async def test_blocked_output_stalls_nothing_and_losses_are_counted(monkeypatch, caplog):
     monkeypatch.setattr(output, "MAX_BACKLOG", 1000)
     reading, writing = os.pipe()

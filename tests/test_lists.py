@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mcp_gate import scanner
 from mcp_gate.config.routes import RouteConfig
 from mcp_gate.model import Caller, Secret
 from mcp_gate.policy import listing
@@ -208,6 +209,23 @@ def test_list_is_noticed_wherever_a_large_message_is_cut_for_scanning(monkeypatc
     monkeypatch.setattr(listing, "LARGE", 32)
     lists = ListFilter(None, None, expects_list=False, completions=None)
     assert {lists.concerns(b"x" * n + text + b"x" * 40) for n in range(70)} == {is_list}
+
+
+@pytest.mark.parametrize("content_type", ["application/json", "text/event-stream"])
+async def test_large_answer_waits_once_for_the_scanner(gate, upstream, monkeypatch, content_type):
+    async def counted(*arguments):
+        turns.append(arguments[0])
+        return await scanner.apart(*arguments)
+
+    turns = []
+    monkeypatch.setattr(rewriting, "apart", counted)
+    data = json.dumps(result(tools=TOOLS, padding=["x" * 1000] * 4000), indent=0)
+    if content_type == "text/event-stream":
+        data = "".join(f"data: {line}\n" for line in data.splitlines()) + "\n"
+    upstream.handler = streaming(data.encode(), 100_003, content_type)
+    body = (await gate.send(gate.token(), LIST)).body
+    assert (b'"read"' in body, b"admin_reset" in body) == (True, False)
+    assert 1 <= len(turns) <= 3  # A chunk that begins with a line end may end an event too.
 
 
 async def test_completion_does_not_suggest_denied_resources(gate, upstream):

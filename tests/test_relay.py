@@ -95,6 +95,11 @@ async def test_client_reads_repeated_answer_headers_as_the_gate_did(gate, upstre
     assert headers.getall("Allow") == ["GET, POST"]
 
 
+async def test_answer_header_may_hold_a_tab(gate, upstream):
+    upstream.handler = answering(body=b"{}", headers={"Content-Type": "application/json;\ta=b"})
+    assert (await gate.send(gate.token())).headers["Content-Type"] == "application/json; a=b"
+
+
 async def test_credential_replaces_a_client_header_in_any_letter_case(start_gate, upstream):
     gate = await start_gate({"credential": {"type": "static", "headers": {"USER-Agent": "gate"}}})
     await gate.send(gate.token(), headers={"User-Agent": "client"})

@@ -222,6 +222,12 @@ async def test_body_is_invited_only_after_authentication(gate):
         assert (await reader.readline()).startswith(b"HTTP/1.1 200 ")
 
 
+async def test_connection_ends_if_its_body_was_never_invited(gate):
+    lines = ("Expect: 100-continue", f"Content-Length: {len(CALL)}")
+    async with gate.socket(head("junk", *lines).replace("close", "keep-alive")) as (reader, _):
+        assert b"\r\nConnection: close\r\n" in await reader.readuntil(b"\r\n\r\n")
+
+
 async def test_body_held_back_until_the_token_has_expired_is_not_relayed(gate, upstream):
     expiry = time.time() + 0.7
     async with gate.socket(head(gate.token(exp=expiry), f"Content-Length: {len(CALL)}")) as (

@@ -25,6 +25,7 @@ _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
 _NO_BREAK_SPACE = re.compile(rb"^[^#\n]*?\xc2\xa0", re.MULTILINE)
 # YAML allows a tab on an empty line, before a comment and after a dash. libyaml does not.
 _HARMLESS_TABS = re.compile(rb"^(?:[ \t]++(?=#|\r?$)| *+(?:-[ \t]++)++)", re.MULTILINE)
+_BLOCK_OF_TEXT = re.compile(rb"\s[|>][-+\d]{0,2}[ \t]*+[#\r\n]")
 _PASTED = "holds a no-break space; type a plain one there"
 _STAR_HINT = '; a pattern or value that starts with * needs quotes, as in "*"'
 _BRACES_HINT = "; inside { } or [ ], put a value that holds ${...} in quotes"
@@ -96,7 +97,8 @@ def read_document(source: bytes, references: References) -> Document:
         return _Reader(source, references).document()
     except yaml.MarkedYAMLError as error:
         spaced = _HARMLESS_TABS.sub(lambda tabs: tabs[0].replace(b"\t", b" "), source)
-        if spaced != source and b"\t" in _line_at(source, error.problem_mark):
+        is_safe = spaced != source and not _BLOCK_OF_TEXT.search(source)  # There, a tab is text.
+        if is_safe and b"\t" in _line_at(source, error.problem_mark):
             return read_document(spaced, references)
         raise _not_yaml(source, error) from None
     except yaml.reader.ReaderError as error:
@@ -114,7 +116,7 @@ def _not_yaml(source: bytes, error: yaml.MarkedYAMLError) -> Unreadable:
     line, text = mark.line + 1 if mark else 1, _line_at(source, mark)
     if "alias" in f"{error.context} {gist}":
         gist += _STAR_HINT
-    elif text.lstrip(b" ").startswith(b"\t"):
+    elif text.lstrip(b" -").startswith(b"\t"):
         gist = "a tab; YAML is indented with spaces"
     elif text.startswith(b"```"):
         gist = "a Markdown fence; remove the lines that start with ```"

@@ -83,7 +83,7 @@ class RuleSet:
             for position in self._positions(name):
                 if position < len(self.rules) and self.rules[position] not in rules:
                     rules += (self.rules[position],)
-        with _adding:  # Large lists are filtered in threads.
+        with _adding:  # Large lists are filtered in a thread.
             _matches[key] = _Match(rules, 400 + len(name))
         return rules
 

@@ -60,6 +60,10 @@ class Splitter:
         return pending
 
 
+def may_end_event(chunk: bytes) -> bool:
+    return chunk[:1] in b"\r\n" or b"\n\n" in chunk or b"\r\r" in chunk or b"\n\r" in chunk
+
+
 def field(event: bytes, name: bytes) -> bytes:
     """The value of a field: all the lines of `data`, and the last one of any other."""
     give_way()

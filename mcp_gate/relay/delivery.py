@@ -9,11 +9,9 @@ from aiohttp import HttpVersion11, web
 from mcp_gate.errors import Reason, Refusal
 from mcp_gate.protocol import sse
 from mcp_gate.relay.upstream import Answer, Prefixed
-from mcp_gate.wire import StreamedResponse
+from mcp_gate.wire import SMALL, StreamedResponse
 
 KEEP_ALIVE_EVERY = 15.0
-# A plain answer up to this size is awaited whole, so that it becomes a 502 if it breaks off.
-SMALL = 64 * 1024
 CUT_STREAM = "the event stream ended in the middle of a line"
 
 
@@ -84,6 +82,7 @@ class Delivery:
             raise Refusal(Reason.upstream_broken, CUT_STREAM)
 
     async def _start_of_body(self) -> bytes:
+        """A small plain answer is awaited whole, so that it becomes a 502 if it breaks off."""
         start = b""
         while len(start) <= SMALL and (chunk := await self._read()):
             start += chunk

@@ -107,7 +107,7 @@ def answer_headers(headers: RawHeaders) -> dict[str, str]:
     picked: dict[str, str] = {}
     for sent, raw in headers:
         name = usual[sent] if sent in usual else _ANSWER_NAMES.of(sent)
-        if name and (value := raw.decode("utf-8", "replace")).isprintable():
+        if name and (value := raw.decode("utf-8", "replace").replace("\t", " ")).isprintable():
             if name not in picked:
                 picked[name] = value
             elif name.lower() in _LISTS:

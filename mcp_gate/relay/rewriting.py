@@ -1,7 +1,5 @@
 """Changing the JSON-RPC messages in an answer, whether it is plain JSON or an event stream."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -52,6 +50,9 @@ class _Json:
     def held(self) -> int:
         return len(self._held)
 
+    def may_end(self, chunk: bytes) -> bool:
+        return False
+
     def feed(self, chunk: bytes) -> bytes:
         if self._passing:
             return chunk
@@ -78,6 +79,9 @@ class _Events:
     @property
     def held(self) -> int:
         return len(self._splitter)
+
+    def may_end(self, chunk: bytes) -> bool:
+        return sse.may_end_event(chunk)
 
     def feed(self, chunk: bytes) -> bytes:
         ready = b"".join(map(self._event, self._splitter.feed(chunk)))
@@ -112,13 +116,13 @@ class _Rewritten:
     async def read(self) -> bytes:
         messages = self._messages
         while chunk := await self._body.read():
-            if ready := await self._run(partial(messages.feed, chunk)):
+            # Only a step that reads a large message waits its turn, not each that adds to one.
+            is_heavy = messages.held > LARGE and (
+                messages.may_end(chunk) or messages.held + len(chunk) > MAX_MESSAGE
+            )
+            if ready := await apart(messages.feed, chunk) if is_heavy else messages.feed(chunk):
                 return ready
-        return await self._run(messages.finish)
-
-    async def _run(self, step: Callable[[], bytes]) -> bytes:
-        """Filtering thousands of tools takes long enough for other callers to notice."""
-        return await apart(step) if self._messages.held > LARGE else step()
+        return await apart(messages.finish) if messages.held > LARGE else messages.finish()
 
     def close(self) -> None:
         self._body.close()

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import time
+from collections.abc import Iterator
 from datetime import UTC, datetime
-from itertools import starmap
 from typing import Any, Protocol, TypeVar
 
 import msgspec
@@ -105,14 +105,14 @@ class AuditLog:
         self._output = Output(descriptor)
         self.arguments = False
         self._pending: list[tuple[Trail, float, float]] = []
-        self._encode = msgspec.json.Encoder().encode_lines
-        self._reported = 0
+        self._encode = msgspec.json.Encoder().encode
+        self._reported = self._unmade = 0
         self._report: asyncio.TimerHandle | None = None
         self._loop = asyncio.get_running_loop()
 
     @property
     def lost(self) -> int:
-        return self._output.lost
+        return self._output.lost + self._unmade
 
     def write(self, trail: Trail) -> None:
         """The record is made later, with the others of its batch, so no answer waits for it."""
@@ -169,9 +169,17 @@ class AuditLog:
     def _flush(self) -> None:
         pending, self._pending = self._pending, []
         if pending:
-            self._output.write(self._encode(starmap(self._record, pending)))
+            self._output.write(b"\n".join([*self._lines(pending), b""]))
             # Soon enough to hear of a failed write, and seldom enough not to flood.
             self._report = self._report or self._loop.call_later(REPORT_DELAY, self._report_losses)
+
+    def _lines(self, pending: list[tuple[Trail, float, float]]) -> Iterator[bytes]:
+        for each in pending:
+            try:
+                yield self._encode(self._record(*each))
+            except (TypeError, ValueError):  # One request must not cost others their records.
+                log.exception("an audit record could not be made")
+                self._unmade += 1
 
     def _report_losses(self) -> None:
         self._report = None

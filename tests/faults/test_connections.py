@@ -149,6 +149,22 @@ async def test_half_closed_client_gets_its_whole_answer_or_none_and_holds_nothin
     gate.assert_unharmed()
 
 
+async def test_call_behind_an_unread_body_does_not_overtake_its_answer(gate, upstream):
+    together = asyncio.Barrier(20)
+
+    async def at_once(_):
+        await together.wait()
+        return web.Response(body=b"{}")
+
+    async def statuses():
+        delete = request(gate.token(), b"x" * 600_000).replace(b"POST", b"DELETE", 1)
+        async with gate.socket(delete + request(None)) as (reader, _):
+            return [(await read_reply(reader)).status for _ in range(2)]
+
+    upstream.handler = at_once
+    assert await asyncio.gather(*(statuses() for _ in range(20))) == [[200, 401]] * 20
+
+
 async def test_slow_senders_hold_up_nobody(gate, upstream):
     slow = request(gate.token(sub="slow"), tool_call("small", n=1))
     huge = request(None, b"x" * MIB)

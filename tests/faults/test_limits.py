@@ -1,6 +1,8 @@
 """What is too large is told so, and whoever stalls is let go."""
 
 import asyncio
+import contextlib
+import socket
 from pathlib import Path
 
 from aiohttp import web
@@ -10,11 +12,7 @@ from tests.faults.stage import read_reply, request
 from tests.support.gate import eventually, rpc, tool_call
 from tests.support.servers import BODY
 
-IMPATIENT = """
-import mcp_gate.relay.delivery
-mcp_gate.listener.KEEP_ALIVE = mcp_gate.inbound.BODY_GRACE = 1
-mcp_gate.relay.delivery.WRITE_TIMEOUT = 1
-"""
+IMPATIENT = "mcp_gate.listener.KEEP_ALIVE = mcp_gate.inbound.BODY_GRACE = 1"
 
 
 async def test_each_excess_gets_a_refusal_that_names_it(start_gate, upstream):
@@ -86,4 +84,27 @@ async def test_peers_that_stall_are_let_go(start_gate, upstream, stack):
         await eventually(lambda: not still_held() or asyncio.sleep(0.1), 30)
     finally:
         assert not still_held()
+    gate.assert_unharmed()
+
+
+async def test_peer_that_leaves_its_last_answers_unread_is_let_go(start_gate):
+    gate = await start_gate(prelude=IMPATIENT)
+    call = b"GET /wiki/mcp HTTP/1.1\r\nHost: gate\r\n"
+
+    def held():
+        table = Path("/proc/net/tcp").read_text()
+        return [port for port in ports if f":{gate.port:04X} 0100007F:{port:04X} 01 " in table]
+
+    with contextlib.ExitStack() as stack:
+        ports = []
+        # Some of these leave a rest that the kernel has no room for, yet too small to pause on.
+        for count in range(20, 620, 30):
+            peer = stack.enter_context(socket.socket())
+            peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
+            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 536)
+            peer.connect(("127.0.0.1", gate.port))
+            ports.append(peer.getsockname()[1])
+            peer.sendall((call + b"\r\n") * count + call + b"Connection: close\r\n\r\n")
+        assert held()
+        await eventually(lambda: not held())
     gate.assert_unharmed()
