@@ -14,9 +14,10 @@ from mcp_gate.door import Entry
 from mcp_gate.errors import Reason, Refusal
 from mcp_gate.inbound import bearer_token, refuse_token_in_query
 from mcp_gate.model import Message
-from mcp_gate.responses import own_response
+from mcp_gate.responses import ALWAYS
 from mcp_gate.routes import Route
 from mcp_gate.telemetry.audit import Trail
+from mcp_gate.wire import Response, WholeResponse
 
 PATH = "/forward-auth"
 SECRET = "X-Forward-Auth-Secret"
@@ -34,9 +35,7 @@ def entries(routes: Mapping[str, Route], secret: SecretStr) -> Iterator[tuple[st
             yield f"{PATH}/{route.name}", Entry(decide, partial(_refuse, route))
 
 
-async def _decide(
-    route: Route, secret: bytes, request: web.BaseRequest, trail: Trail
-) -> web.Response:
+async def _decide(route: Route, secret: bytes, request: web.BaseRequest, trail: Trail) -> Response:
     trail.route, headers = route.name, request.headers
     if not hmac.compare_digest(headers.get(SECRET, "").encode(errors="replace"), secret):
         raise Refusal(Reason.ingress_misconfigured, f"{SECRET} is missing or wrong")
@@ -66,7 +65,8 @@ async def _decide(
     if any("_" in name and name.lower().replace("_", "-") in replaced for name in headers):
         raise Refusal(Reason.repeated_header, "another spelling of one that the gateway sets")
     trail.admitted = True
-    return own_response(200, b"", _NO_CREDENTIAL, credential.headers)
+    stand_in = {} if "authorization" in replaced else _NO_CREDENTIAL
+    return WholeResponse(request, 200, {**ALWAYS, **stand_in, **credential.headers}, b"")
 
 
 def _refuse(route: Route, request: web.BaseRequest, trail: Trail, refusal: Refusal) -> web.Response:
