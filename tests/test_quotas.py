@@ -56,14 +56,14 @@ async def test_counts_that_go_to_redis_together_each_get_their_own_answer(tmp_pa
         async with contextlib.aclosing(RedisCounters(redis.url)) as counters:
             left, *adding = (
                 asyncio.create_task(counters.add(f"user-{n}", n + 1, 60 * (n + 1)))
-                for n in (999, *range(250), 0)
+                for n in (999, *range(250), 249)
             )
             await asyncio.sleep(0)
             left.cancel()
             *counts, again = await asyncio.gather(*adding)
     assert [count.total for count in counts] == list(range(1, 251))
     assert [round(count.seconds_left / 60) for count in counts] == list(range(1, 251))
-    assert again.total == 2
+    assert again.total == 500  # In the same command as its twin: commands may overtake each other.
 
 
 async def test_open_streams_are_capped_for_each_user_and_overall(start_gate):
