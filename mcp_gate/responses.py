@@ -52,13 +52,13 @@ def refusal_response(
     response = own_response(reason.status, jsonrpc.error_body(reason, text, request_id))
     if challenge:
         response.headers["WWW-Authenticate"] = challenge
-    with_retry_after(response, refusal)
-    if reason.status == 405:
+    return with_advice(response, refusal)
+
+
+def with_advice(response: web.Response, refusal: Refusal) -> web.Response:
+    """With which method, or when, to try again."""
+    if response.status == 405:
         response.headers["Allow"] = refusal.allow
-    return response
-
-
-def with_retry_after(response: web.Response, refusal: Refusal) -> web.Response:
     if response.status in (429, 503):
         response.headers["Retry-After"] = str(math.ceil(refusal.retry_after) or RETRY_AFTER)
     return response

@@ -6,6 +6,7 @@ import pytest
 from authlib.oauth2.rfc9728 import ProtectedResourceMetadata
 
 from mcp_gate.errors import Reason
+from tests.authserver.actors import users
 
 WELL_KNOWN = "/.well-known/oauth-protected-resource"
 PUBLIC = "https://mcp.example.com"
@@ -130,3 +131,10 @@ async def test_preflight_is_answered_before_authentication(gate, upstream, path)
     assert reply.headers["Access-Control-Allow-Headers"] == asked
     assert reply.headers["Access-Control-Allow-Origin"] in ("*", headers["Origin"])
     assert upstream.seen == []
+
+
+@pytest.mark.parametrize("path", ["/token", "/consent"])
+async def test_built_in_server_names_the_method_that_would_do(start_gate, path):
+    gate = await start_gate(auth_server={"users": users()})
+    reply = await gate.get(path)
+    assert (reply.status, reply.headers["Allow"]) == (405, "POST")

@@ -19,7 +19,7 @@ from mcp_gate.authserver.records import digest
 from mcp_gate.errors import Reason, Refusal, excerpt
 from mcp_gate.protocol import urls
 from mcp_gate.protocol.sealing import Sealer
-from mcp_gate.responses import own_response, with_retry_after
+from mcp_gate.responses import own_response, with_advice
 from mcp_gate.telemetry.audit import Trail
 
 T = TypeVar("T")
@@ -67,14 +67,12 @@ class Browsers:
         async def handle(request: web.BaseRequest, trail: Trail) -> web.Response:
             try:
                 if request.method not in methods:
-                    raise Refusal(Reason.method_not_allowed)
+                    raise Refusal(Reason.method_not_allowed, allow=", ".join(methods))
                 if request.method == "POST":
                     self._check_origin(request)
                 response = await handler(request, trail)
             except Refusal as refusal:
                 response = self.refused(refusal, trail)
-                if refusal.reason is Reason.method_not_allowed:
-                    response.headers["Allow"] = ", ".join(methods)
             trail.admitted = trail.refusal is None
             return response
 
@@ -89,7 +87,7 @@ class Browsers:
         trail.refusal, reason = refusal, refusal.reason
         detail = refusal.detail if reason in _EXPLAINED else None
         response = self.render("error", reason.status, reason=reason, detail=detail, back=back)
-        return with_retry_after(response, refusal)
+        return with_advice(response, refusal)
 
     def cookie(self, request: web.BaseRequest, name: str) -> str:
         value = request.cookies.get(self._prefix + name, "")

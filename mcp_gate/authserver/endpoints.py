@@ -16,7 +16,7 @@ from mcp_gate.inbound import read_body
 from mcp_gate.origins import ANY_ORIGIN, preflight_headers
 from mcp_gate.protocol.challenge import challenge
 from mcp_gate.protocol.headers import media_type
-from mcp_gate.responses import own_response, with_retry_after
+from mcp_gate.responses import own_response, with_advice
 from mcp_gate.telemetry.audit import Trail
 
 MAX_FORM = 64 * 1024
@@ -89,7 +89,7 @@ def api(methods: Sequence[str], handler: Handler) -> Handler:
             elif request.method in methods:
                 response = await handler(request, trail)
             else:
-                raise Refusal(Reason.method_not_allowed)
+                raise Refusal(Reason.method_not_allowed, allow=", ".join(methods))
         except OAuth2Error as error:
             trail.refusal = refusal_for(error)
             response = _error(error.status_code, error.error, error.get_error_description())
@@ -97,7 +97,7 @@ def api(methods: Sequence[str], handler: Handler) -> Handler:
                 response.headers["WWW-Authenticate"] = 'Basic realm="mcp-gate"'
         except Refusal as refusal:
             trail.refusal = refusal
-            response = _refused(refusal, methods)
+            response = _refused(refusal)
         trail.admitted = trail.refusal is None
         response.headers.update(_HEADERS)
         return response
@@ -105,7 +105,7 @@ def api(methods: Sequence[str], handler: Handler) -> Handler:
     return handle
 
 
-def _refused(refusal: Refusal, methods: Sequence[str]) -> web.Response:
+def _refused(refusal: Refusal) -> web.Response:
     reason = refusal.reason
     if reason.status >= 500:  # Whatever failed, the client should keep its tokens and try again.
         text = refusal.description if isinstance(refusal, Explained) else reason.sentence
@@ -119,9 +119,7 @@ def _refused(refusal: Refusal, methods: Sequence[str]) -> web.Response:
         response = _error(reason.status, _ERRORS.get(reason, "invalid_request"), text)
     if header := challenge(reason):
         response.headers["WWW-Authenticate"] = header
-    if reason is Reason.method_not_allowed:
-        response.headers["Allow"] = ", ".join(methods)
-    return with_retry_after(response, refusal)
+    return with_advice(response, refusal)
 
 
 def _error(status: int, error: str | None, description: str | None) -> web.Response:

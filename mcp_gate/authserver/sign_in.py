@@ -31,7 +31,7 @@ from mcp_gate.authserver.standing import Login
 from mcp_gate.authserver.state import State
 from mcp_gate.config.auth_server import ACCOUNT, AuthServerConfig
 from mcp_gate.errors import Reason, Refusal
-from mcp_gate.responses import with_retry_after
+from mcp_gate.responses import with_advice
 from mcp_gate.telemetry.audit import Trail
 
 SIGN_IN_LIFETIME = 900.0
@@ -93,7 +93,7 @@ class SignIns:
         except Refusal as refusal:
             trail.refusal = refusal
             response = self._password_form(self.login, sign_in, name, refusal.reason)
-            return with_retry_after(response, refusal)
+            return with_advice(response, refusal)
         response = await self._finish(sign_in, user, None, trail)
         mark.leave(self.browsers, response, user)
         return response
