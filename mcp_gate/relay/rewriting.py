@@ -28,7 +28,7 @@ def rewritten(answer: Answer, rewriter: Rewriter) -> Answer:
     body = answer.body
     if answer.status >= 300:
         return answer
-    if (coding := answer.headers.get("Content-Encoding")) and coding.lower() != "identity":
+    if answer.headers.get("Content-Encoding", "identity").lower() != "identity":
         answer.close()
         raise Refusal(Reason.upstream_broken, "an answer to filter is compressed, though unasked")
     if isinstance(body, bytes) and not (answer.is_events or rewriter.concerns(body)):
