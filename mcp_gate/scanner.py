@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -23,11 +24,16 @@ _work = threading.local()
 
 
 async def apart(scan: Callable[..., T], *arguments: object) -> T:
+    job = [partial(scan, *arguments)]
+
     def run() -> T:
         _work.since = -math.inf  # Bringing the text together may have taken long too.
-        return scan(*arguments)
+        return job[0]()
 
-    return await asyncio.get_running_loop().run_in_executor(_thread, run)
+    try:
+        return await asyncio.get_running_loop().run_in_executor(_thread, run)
+    finally:
+        job.clear()  # A cancelled job stays queued, and its text no longer counts against a cap.
 
 
 def give_way() -> None:
