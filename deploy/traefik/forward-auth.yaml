@@ -5,12 +5,13 @@ http:
     wiki:
       rule: Host(`mcp.example.com`) && Path(`/wiki/mcp`) && !Method(`OPTIONS`)
       priority: 2
-      middlewares: [add-secret, ask-about-wiki, shield, wiki-path]
+      middlewares: [add-secret, ask-about-wiki, shield, wiki-path, whole-answers]
       service: wiki
     # Preflights, metadata, sign-in, and any route that the gate relays itself.
     gate:
       rule: Host(`mcp.example.com`)
       priority: 1
+      middlewares: [whole-answers]
       service: gate
 
   middlewares:
@@ -50,6 +51,12 @@ http:
     wiki-path:
       replacePath:
         path: /mcp
+    # On an HTTP/1.1 connection that stays open, Traefik closes the request's body when the answer
+    # begins. If it was still reading that body, it drops the upstream and cuts the answer short.
+    whole-answers:
+      headers:
+        customResponseHeaders:
+          Connection: close
 
   services:
     gate:

@@ -1,6 +1,7 @@
 """The shipped forward-auth files, in nginx and in Traefik, compared with the gate as a proxy."""
 
 import asyncio
+import contextlib
 import copy
 import json
 import re
@@ -224,3 +225,32 @@ async def test_each_event_arrives_at_once_and_the_upstream_cannot_act_as_a_page(
                 assert stream.headers["Content-Security-Policy"] == "sandbox"
                 stream.connection.transport.abort()
             await upstream.cancelled.wait()
+
+
+@pytest.mark.parametrize("ingress", ["traefik"], indirect=True)
+async def test_traefik_leaves_the_body_alone_when_an_answer_begins(gate, front, upstream):
+    """Holds open the instant in which an answer begins and Traefik still reads the request."""
+
+    async def in_two_parts():
+        yield b"first,"
+        await answered.wait()
+        yield b"second"
+
+    async def answer_early(reader, writer):
+        with contextlib.closing(writer):
+            await reader.readuntil(b"first,")
+            writer.write(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\ndata: 0\n\n")
+            writer.write(b"data: %s\n\n" % await reader.readexactly(6))
+
+    answered, token = asyncio.Event(), gate.token(scope="read")
+    await upstream.stop()
+    async with (
+        asyncio.timeout(10),
+        await asyncio.start_server(answer_early, "127.0.0.1", upstream.port),
+        front.open(token, in_two_parts(), headers={"Content-Length": "12"}) as stream,
+    ):
+        assert await stream.content.readuntil(b"\n\n") == b"data: 0\n\n"
+        answered.set()
+        assert await stream.read() == b"data: second\n\n"
+    # Routes that the gate relays go through the other router, and need the same.
+    assert (await front.get("/readyz")).headers["Connection"] == "close"
