@@ -70,7 +70,7 @@ class Answering:
         if route.policy.rule_sets and not route.is_legacy:
             shared = outbound.session is not None or outbound.method == "GET"
             if lists := ListFilter.needed(route.policy, caller, message, shared):
-                answer = rewritten(answer, lists)
+                answer = rewritten(answer, lists, caller.user)
         if isinstance(answer.body, bytes) and len(answer.body) <= SMALL:
             if answer.is_events and answer.body[-1:] not in b"\r\n":
                 raise Refusal(Reason.upstream_broken, CUT_STREAM)
@@ -101,7 +101,7 @@ class Answering:
             route.config.stream_timeout,
         )
         stream.stands = route.authenticator.standing(outbound.caller)
-        answer = rewritten(answer, stream)
+        answer = rewritten(answer, stream, outbound.caller.user)
         answer = replace(answer, body=Prefixed(endpoint_event(route.path, sealed), answer.body))
         until = time.time() + route.config.sse_max_age
 

@@ -55,7 +55,7 @@ class Gate:
         seat = Seat(self.occupancy, limits, caller)
         try:
             headers = route.forwarded.pick(request.raw_headers, token)
-            message = await read_message(request, route.config.max_body, token, seat.hold)
+            message = await read_message(request, route.config.max_body, token, caller, seat.hold)
             trail.message = message
             check_mirrored(message, headers.get("mcp-method"), headers.get("mcp-name"))
             if seat.has_waited:  # A body can be held back until its sender has lost access.

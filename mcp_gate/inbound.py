@@ -9,7 +9,7 @@ from aiohttp import HttpVersion11, web
 from aiohttp.http import HttpProcessingError
 
 from mcp_gate.errors import Reason, Refusal
-from mcp_gate.model import Message, Secret
+from mcp_gate.model import Caller, Message, Secret
 from mcp_gate.protocol import jsonrpc
 from mcp_gate.protocol.headers import JSON
 from mcp_gate.scanner import LARGE, apart
@@ -45,7 +45,9 @@ def bearer_token(request: web.BaseRequest, sender: str | None = None) -> Secret:
     return Secret(token, sender)
 
 
-async def read_message(request: web.BaseRequest, limit: int, token: Secret, hold: Hold) -> Message:
+async def read_message(
+    request: web.BaseRequest, limit: int, token: Secret, caller: Caller, hold: Hold
+) -> Message:
     """Call this after authentication, so that strangers cannot make the gate hold bodies."""
     if request.method != "POST":
         return _NO_MESSAGE
@@ -57,7 +59,9 @@ async def read_message(request: web.BaseRequest, limit: int, token: Secret, hold
     if headers.get("Content-Encoding", "identity").lower() != "identity":
         raise Refusal(Reason.unsupported_media, "the body has a Content-Encoding")
     body = await read_body(request, limit, hold)
-    return await apart(_message, body, token) if len(body) > LARGE else _message(body, token)
+    if len(body) > LARGE:
+        return await apart(caller.user, _message, body, token)
+    return _message(body, token)
 
 
 def _message(body: bytes, token: Secret) -> Message:

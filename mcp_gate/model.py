@@ -8,6 +8,8 @@ from msgspec import Raw, Struct
 # Shorter strings turn up in ordinary messages by chance, and no issuer makes such tokens.
 _SHORTEST_SECRET = 16
 
+UserKey = tuple[str, str]
+
 
 class Secret:
     """A client's token. It prints as a mask; only authentication and token exchange reveal it."""
@@ -48,6 +50,11 @@ class Caller(Struct, frozen=True, eq=False):
     email: str | None = None  # Verified, well-formed and in lower case.
     barred_scopes: frozenset[str] = frozenset()  # Those that the issuer would never grant them.
     holder: str = ""  # Differs when a subject's name has passed to someone else.
+
+    @property
+    def user(self) -> UserKey:
+        """Whose share of the gate a request uses, whichever token or client it comes with."""
+        return self.issuer, self.subject
 
 
 class Call(Struct, frozen=True):

@@ -3,11 +3,9 @@
 from mcp_gate.config.fields import Rate
 from mcp_gate.config.operations import LimitsConfig
 from mcp_gate.errors import Reason, Refusal
-from mcp_gate.model import Caller, Message
+from mcp_gate.model import Caller, Message, UserKey
 from mcp_gate.policy.policy import Decision
 from mcp_gate.store.counters import Counters
-
-User = tuple[str, str]
 
 
 class RateLimits:
@@ -27,7 +25,7 @@ class RateLimits:
         if self._rate and (requests or not message.calls):
             charges["the route", self._rate] = len(requests) or 1
         for (label, rate), amount in charges.items():
-            key = repr((self._route, label, rate.seconds, caller.issuer, caller.subject))
+            key = repr((self._route, label, rate.seconds, *caller.user))
             count = await self._counters.add(key, amount, rate.seconds)
             if count.total > rate.requests:
                 detail = f"{label}: more than {rate.requests} in {rate.seconds} s"
@@ -40,9 +38,9 @@ class Held:
     def __init__(self, kind: str) -> None:
         self.total = 0
         self._kind = kind
-        self._by_user: dict[User, int] = {}
+        self._by_user: dict[UserKey, int] = {}
 
-    def take(self, user: User, amount: int, per_user: int, overall: int) -> None:
+    def take(self, user: UserKey, amount: int, per_user: int, overall: int) -> None:
         held = self._by_user.get(user, 0) + amount
         if held > per_user:
             raise Refusal(Reason.too_many_open, f"limits.{self._kind}_per_user is {per_user}")
@@ -51,7 +49,7 @@ class Held:
         self._by_user[user] = held
         self.total += amount
 
-    def give_back(self, user: User, amount: int) -> None:
+    def give_back(self, user: UserKey, amount: int) -> None:
         self.total -= amount
         if held := self._by_user.pop(user) - amount:
             self._by_user[user] = held
@@ -71,7 +69,7 @@ class Seat:
 
     def __init__(self, occupancy: Occupancy, limits: LimitsConfig, caller: Caller) -> None:
         self._occupancy, self._limits, self._bytes = occupancy, limits, 0
-        self._user, self._kind = (caller.issuer, caller.subject), occupancy.calls
+        self._user, self._kind = caller.user, occupancy.calls
         self._kind.take(self._user, 1, limits.calls_per_user, limits.calls)
 
     @property

@@ -8,10 +8,11 @@ import asyncio
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 T = TypeVar("T")
 
@@ -21,9 +22,11 @@ BURST = 0.005  # Scans that took less than this together need no pause.
 
 _thread = ThreadPoolExecutor(1, "scanner")
 _work = threading.local()
+_lines = WeakValueDictionary[Hashable, asyncio.Lock]()
 
 
-async def apart(scan: Callable[..., T], *arguments: object) -> T:
+async def apart(user: Hashable, scan: Callable[..., T], *arguments: object) -> T:
+    """A user has one place in the queue, so that their backlog does not delay other users."""
     job = [partial(scan, *arguments)]
 
     def run() -> T:
@@ -31,7 +34,8 @@ async def apart(scan: Callable[..., T], *arguments: object) -> T:
         return job[0]()
 
     try:
-        return await asyncio.get_running_loop().run_in_executor(_thread, run)
+        async with _lines.setdefault(user, asyncio.Lock()):
+            return await asyncio.get_running_loop().run_in_executor(_thread, run)
     finally:
         job.clear()  # A cancelled job stays queued, and its text no longer counts against a cap.
 

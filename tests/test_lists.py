@@ -214,7 +214,7 @@ def test_list_is_noticed_wherever_a_large_message_is_cut_for_scanning(monkeypatc
 @pytest.mark.parametrize("content_type", ["application/json", "text/event-stream"])
 async def test_large_answer_waits_once_for_the_scanner(gate, upstream, monkeypatch, content_type):
     async def counted(*arguments):
-        turns.append(arguments[0])
+        turns.append(arguments[1])
         return await scanner.apart(*arguments)
 
     turns = []

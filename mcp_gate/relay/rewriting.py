@@ -5,6 +5,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from mcp_gate.errors import Reason, Refusal
+from mcp_gate.model import UserKey
 from mcp_gate.protocol import sse
 from mcp_gate.relay.upstream import Answer, Body
 from mcp_gate.scanner import LARGE, apart, give_way
@@ -23,7 +24,7 @@ class Rewriter(Protocol):
         """The message to send instead: None sends it as it is, and no bytes drop its event."""
 
 
-def rewritten(answer: Answer, rewriter: Rewriter) -> Answer:
+def rewritten(answer: Answer, rewriter: Rewriter, user: UserKey) -> Answer:
     """An answer that cannot be read is refused, never passed on unchanged."""
     body = answer.body
     if answer.status >= 300:
@@ -37,7 +38,7 @@ def rewritten(answer: Answer, rewriter: Rewriter) -> Answer:
     messages = _Events(rewriter) if answer.is_events else _Json(rewriter)
     if isinstance(body, bytes):
         return replace(answer, body=messages.feed(body) + messages.finish())
-    return replace(answer, body=_Rewritten(body, messages))
+    return replace(answer, body=_Rewritten(body, messages, user))
 
 
 class _Json:
@@ -109,20 +110,22 @@ class _Events:
 
 
 class _Rewritten:
-    def __init__(self, body: Body, messages: _Json | _Events) -> None:
+    def __init__(self, body: Body, messages: _Json | _Events, user: UserKey) -> None:
         self._body = body
         self._messages = messages
+        self._user = user
 
     async def read(self) -> bytes:
-        messages = self._messages
+        messages, user = self._messages, self._user
         while chunk := await self._body.read():
             # Only a step that reads a large message waits its turn, not each that adds to one.
             is_heavy = messages.held > LARGE and (
                 messages.may_end(chunk) or messages.held + len(chunk) > MAX_MESSAGE
             )
-            if ready := await apart(messages.feed, chunk) if is_heavy else messages.feed(chunk):
+            ready = await apart(user, messages.feed, chunk) if is_heavy else messages.feed(chunk)
+            if ready:
                 return ready
-        return await apart(messages.finish) if messages.held > LARGE else messages.finish()
+        return await apart(user, messages.finish) if messages.held > LARGE else messages.finish()
 
     def close(self) -> None:
         self._body.close()

@@ -114,7 +114,7 @@ def filtered(body, media_type):
     answer = Answer(200, {"Content-Type": media_type}, None, body)
 
     async def read():
-        body = rewritten(answer, ListFilter(policy, None, True, None)).body
+        body = rewritten(answer, ListFilter(policy, None, True, None), ("corp", "a")).body
         whole = body if isinstance(body, bytes) else b""
         while not isinstance(body, bytes) and (chunk := await body.read()):
             whole += chunk
