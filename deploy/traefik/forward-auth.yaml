@@ -70,6 +70,10 @@ http:
           - url: http://wiki:8000
 
 tls:
+  # Over HTTP/2, whole-answers would refuse calls that are already on their way.
+  options:
+    default:
+      alpnProtocols: [http/1.1, acme-tls/1]
   stores:
     default:
       defaultCertificate:

@@ -5,6 +5,7 @@ import contextlib
 import copy
 import json
 import re
+import ssl
 
 import aiohttp
 import pytest
@@ -254,3 +255,13 @@ async def test_traefik_leaves_the_body_alone_when_an_answer_begins(gate, front, 
         assert await stream.read() == b"data: second\n\n"
     # Routes that the gate relays go through the other router, and need the same.
     assert (await front.get("/readyz")).headers["Connection"] == "close"
+
+
+@pytest.mark.parametrize("ingress", ["traefik"], indirect=True)
+async def test_traefik_shares_no_connection_that_it_will_close(front, ingress):
+    tls = ssl.create_default_context(cafile=ingress.authority)
+    tls.set_alpn_protocols(["h2", "http/1.1"])
+    _, writer = await asyncio.open_connection("127.0.0.1", ingress.port, ssl=tls)
+    protocol = writer.get_extra_info("ssl_object").selected_alpn_protocol()
+    writer.transport.abort()
+    assert protocol == "http/1.1"
