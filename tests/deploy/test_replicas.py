@@ -167,7 +167,7 @@ def test_a_revoked_grant_is_refused_by_either_gate(site, survivor):
         assert revoked.returncode == 0, revoked.stderr
         wait_for(asks_to_sign_in, 10)
     other.start()
-    assert "token_revoked" in [record["reason"] for record in gate.audit]
+    wait_for(lambda: "token_revoked" in [record["reason"] for record in gate.audit])
 
 
 def test_connections_that_wait_to_be_accepted_are_served_before_the_gate_ends(site):

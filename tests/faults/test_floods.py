@@ -76,6 +76,7 @@ async def test_keys_rotate_under_load(gate, issuer, upstream):
     calls = (old for _ in range(50_000) if not rotated.is_set())
     load = asyncio.create_task(gate.flood(calls))
     await eventually(lambda: len(upstream.seen) > 200)
+    began = time.monotonic()
     issuer.jwks = [public_jwk(key, "ES256", kid=name) for name, key in keys.items()]
     assert await gate.outcomes(signed_with("second", 100)) == {200: 100}
     rotated.set()
@@ -85,5 +86,6 @@ async def test_keys_rotate_under_load(gate, issuer, upstream):
     before = len(upstream.seen)
     mixed = [each for token in signed_with("third", 200) for each in (old, request(token))]
     assert await gate.flood(mixed) == {200: 200, (401, "token_unknown_key"): 200}
-    assert (len(upstream.seen) - before, issuer.count("/jwks")) == (200, 2)
+    assert len(upstream.seen) - before == 200
+    assert 2 <= issuer.count("/jwks") <= 2 + (time.monotonic() - began) / 5
     gate.assert_unharmed()

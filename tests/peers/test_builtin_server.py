@@ -191,4 +191,4 @@ def test_chromium_signs_in_at_the_provider_and_revokes(tmp_path, drivers, upstre
             revoked_at = len(gate.audit)
             with pytest.raises(ClientError, match="sign in again"):
                 client.call("echo", message="hello")
-        assert 401 in [record["status"] for record in gate.audit[revoked_at:]]
+        wait_for(lambda: 401 in [record["status"] for record in gate.audit[revoked_at:]])

@@ -2,6 +2,7 @@
 
 import time
 
+import jwt
 import pytest
 
 from tests.peers.clients import CLIENTS
@@ -15,8 +16,7 @@ CLOCK_ERROR = 0.05
 
 def expiry_of_the_clients_token(request, issuer):
     (exchange,) = issuer.grants(access_token=request.token)
-    (grant,) = issuer.grants(access_token=exchange["subject_token"])
-    return grant["expires"]
+    return jwt.decode(exchange["subject_token"], options={"verify_signature": False})["exp"]
 
 
 def assert_refreshed_without_the_user(client, request, issuer, gate, upstream):
