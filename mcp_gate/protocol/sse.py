@@ -47,10 +47,10 @@ class Splitter:
             is_blank = not self._in_line and not ends_crlf and line[0] in b"\r\n"
             self._after_cr = line.endswith(b"\r")
             self._in_line = line[-1] not in b"\r\n"
-            if is_blank or (ends_crlf and not self._pending):
-                events.append(self.flush() + line)
-            else:
-                self._pending += line
+            ends_event = is_blank or (ends_crlf and not self._pending)
+            self._pending += line
+            if ends_event:
+                events.append(self.flush())
         return events
 
     def flush(self) -> bytes:
@@ -68,8 +68,13 @@ def field(event: bytes, name: bytes) -> bytes:
     """The value of a field: all the lines of `data`, and the last one of any other."""
     give_way()
     lines = event.removeprefix(BOM_UTF8).splitlines()
-    fields = (line.partition(b":") for line in lines if line.startswith(name))
-    values = [value.removeprefix(b" ") for key, _, value in fields if key == name]
+    label, start = name + b":", len(name) + 1
+    give_way()
+    values = [
+        line[start + line.startswith(b" ", start) :]  # One slice, as a line can hold megabytes.
+        for line in lines
+        if line.startswith(label) or line == name
+    ]
     return b"\n".join(values if name == b"data" else values[-1:])
 
 
