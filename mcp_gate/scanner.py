@@ -1,6 +1,6 @@
 """Reading megabytes of JSON without holding up other callers.
 
-A scan in C keeps the interpreter to itself even in a thread, for up to 40 ms in 16 MiB. So there
+A scan in C keeps the interpreter to itself even in a thread, for 40 ms or more in 16 MiB. So there
 is one such thread, and it pauses between two scans for long enough that small calls can end.
 """
 
